@@ -1,0 +1,32 @@
+# Compiler settings for this project's own targets. None of them reaches a user's targets.
+if(PROJECT_IS_TOP_LEVEL)
+  if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+  endif()
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  find_program(SPIKEGUARD_CCACHE ccache)
+  if(SPIKEGUARD_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+    set(CMAKE_CXX_COMPILER_LAUNCHER ${SPIKEGUARD_CCACHE})
+  endif()
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+function(spikeguard_target target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  # A parent project's -ffast-math would delete the checks for NaN.
+  set(flags -Wall -Wextra -Wno-missing-field-initializers -fno-fast-math)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
+  if(SPIKEGUARD_SANITIZE)
+    set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${sanitize}>")
+    target_link_options(${target} PUBLIC ${sanitize})
+  endif()
+endfunction()
+
+# For code that only calls into LibTorch or runs tests: -O1 compiles it in far less time.
+function(spikeguard_glue_target target)
+  spikeguard_target(${target})
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O1>")
+endfunction()

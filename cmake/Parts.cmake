@@ -1,0 +1,31 @@
+# Decides which parts are built. AUTO builds a part when its dependency is there; ON insists.
+set(SPIKEGUARD_MPI AUTO CACHE STRING "Build spikeguard::mpi: AUTO, ON or OFF")
+set(SPIKEGUARD_TORCH AUTO CACHE STRING "Build spikeguard::torch: AUTO, ON or OFF")
+set(SPIKEGUARD_CUDA AUTO CACHE STRING "Build the CUDA scan: AUTO, ON or OFF")
+option(SPIKEGUARD_CLI "Build the spikeguard command" ${PROJECT_IS_TOP_LEVEL})
+option(SPIKEGUARD_EXAMPLES "Build spikeguard-train and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(SPIKEGUARD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(SPIKEGUARD_PYTHON "Build the Python package" OFF)
+option(SPIKEGUARD_BENCHMARKS "Build the benchmarks" OFF)
+option(SPIKEGUARD_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+function(spikeguard_settle part found advice)
+  if(NOT found AND SPIKEGUARD_${part} STREQUAL "AUTO")
+    message(STATUS "spikeguard: building without ${part}, which was not found. ${advice}")
+  elseif(NOT found)
+    message(FATAL_ERROR "SPIKEGUARD_${part} is ON, but ${part} was not found. ${advice}")
+  endif()
+  set(SPIKEGUARD_HAS_${part} ${found} PARENT_SCOPE)
+endfunction()
+
+if(SPIKEGUARD_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI QUIET COMPONENTS CXX)
+  spikeguard_settle(MPI "${MPI_CXX_FOUND}" "Install OpenMPI, or set MPI_HOME.")
+endif()
+
+if(SPIKEGUARD_TORCH)
+  include(${CMAKE_CURRENT_LIST_DIR}/LocateTorch.cmake)
+  spikeguard_settle(TORCH "${SPIKEGUARD_LIBTORCH_FOUND}"
+    "Install it with `pip install torch`, or add LibTorch's folder to CMAKE_PREFIX_PATH.")
+endif()

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "spikeguard/detector.hpp"
+#include "spikeguard/verdict.hpp"
+
+namespace spikeguard {
+
+/// How one signal is judged, and what follows. docs/options.md lists the allowed actions.
+struct SignalOptions {
+  DetectorOptions detector;
+  /// For a spike or a non-finite value. Unset: `clip` for the gradient norm, else `skip`.
+  std::optional<Action> on_spike;
+  Action on_drift = Action::observe;
+  /// Unset: one `rollback` for the loss where there are checkpoints, else `observe`.
+  std::optional<Action> on_level_shift;
+};
+
+/// How many skips the guard accepts before it raises.
+struct SkipBudget {
+  int in_a_row = 20;
+  /// At most this share of the last `window` batches.
+  double share = 0.25;
+  int window = 200;
+};
+
+struct RollbackOptions {
+  /// How many trained batches before the trouble are excluded with it.
+  int lookback = 8;
+  /// Tries at one trouble, each from an older checkpoint, before the guard raises.
+  int max_attempts = 3;
+  /// Trouble that begins within this many batches after a rollback is the same trouble.
+  int probation = 20;
+  /// The learning rate is multiplied by `lr_scale` for `lr_batches` batches after a rollback.
+  double lr_scale = 1;
+  int lr_batches = 100;
+};
+
+/// What fixes the order of the data. Files written under another order are refused.
+struct DataOrder {
+  std::optional<std::int64_t> seed;
+  std::optional<std::int64_t> global_batch_size;
+  std::optional<std::int64_t> data_size;
+};
+
+/// All ranks must be given the same options, apart from the paths and `log`.
+struct GuardOptions {
+  /// The run's folder, on rank 0's host. It holds excluded_batches.jsonl. Empty: nothing is stored.
+  std::filesystem::path directory;
+  /// Another run's excluded-batches file, whose lines this run takes over. It is only read.
+  std::filesystem::path excluded;
+  DataOrder data_order;
+
+  SignalOptions loss;
+  SignalOptions grad_norm;
+  /// Further signals, by the name under which they are observed.
+  std::map<std::string, SignalOptions> signals;
+  /// `skip`, `zero`, `raise` or `rollback`.
+  Action on_non_finite_gradient = Action::skip;
+  /// Clips the averaged gradient of every step to this norm.
+  std::optional<double> max_grad_norm;
+
+  /// How many earlier batches a `raise` also excludes.
+  int lookback = 0;
+  SkipBudget budget;
+  RollbackOptions rollback;
+
+  /// Off, nothing is judged. Ranks still average, clip, leave out exclusions and stop together.
+  bool enabled = true;
+  /// Gets each report, on rank 0 only. Unset: standard error.
+  std::function<void(std::string_view)> log;
+
+  /// Lightning's rule on the loss: it raises, and excludes the batch and the one before.
+  static GuardOptions lightning();
+
+  /// Sets the action for a loss spike and for a non-finite gradient, each where it is allowed.
+  /// Throws InputError for `clip`, which neither allows.
+  void set_on_spike(Action action);
+
+  /// Overrides these options with those that an options file names, such as `spikeguard tune`
+  /// writes. Throws InputError, naming the field, and changes nothing if it cannot be used.
+  void load(const std::filesystem::path& file);
+};
+
+}  // namespace spikeguard

@@ -1,0 +1,1 @@
+# Adds the gradient scan to spikeguard_engine.

@@ -1,0 +1,160 @@
+#include "support/json.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "spikeguard/errors.hpp"
+#include "support/text.hpp"
+
+namespace spikeguard {
+namespace {
+
+constexpr int max_json_depth = 32;
+
+std::optional<double> as_number(const Json& value) {
+  if (value.is_number()) return value.get<double>();
+  if (value == "nan") return std::numeric_limits<double>::quiet_NaN();
+  if (value == "inf") return std::numeric_limits<double>::infinity();
+  if (value == "-inf") return -std::numeric_limits<double>::infinity();
+  return std::nullopt;
+}
+
+}  // namespace
+
+Json json_number(double value) {
+  if (std::isnan(value)) return "nan";
+  if (std::isinf(value)) return value > 0 ? "inf" : "-inf";
+  return value;
+}
+
+double number_from_json(const Json& value) {
+  if (const auto number = as_number(value)) return *number;
+  throw InputError(fmt::format("{} is not a number", excerpt(dump_json(value))));
+}
+
+std::string dump_json(const Json& value, int indent) {
+  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+Json parse_json(std::string_view text, std::string_view what) {
+  // Copying and printing recurse, so depth is refused at the door.
+  const auto limit_depth = [what](int depth, Json::parse_event_t, Json&) {
+    if (depth <= max_json_depth) return true;
+    throw InputError(fmt::format("{} is nested more than {} deep", what, max_json_depth));
+  };
+  try {
+    return Json::parse(text, limit_depth);
+  } catch (const Json::exception& error) {
+    const std::string_view message = error.what();
+    throw InputError(fmt::format("{} is not valid JSON ({})", what,
+                                 excerpt(message.substr(message.find(' ') + 1), 160)));
+  }
+}
+
+Fields::Fields(const Json& object, std::string prefix)
+    : object_(&object), prefix_(std::move(prefix)) {
+  if (!object.is_object()) {
+    throw InputError(fmt::format("expected a JSON object, not {}", excerpt(dump_json(object))));
+  }
+}
+
+bool Fields::has(std::string_view key) const {
+  const auto found = object_->find(key);
+  return found != object_->end() && !found->is_null();
+}
+
+const Json& Fields::at(std::string_view key) const {
+  if (!has(key)) throw InputError(fmt::format("{}{} is missing", prefix_, printable(key)));
+  return *object_->find(key);
+}
+
+const Json& Fields::array(std::string_view key) const {
+  if (!at(key).is_array()) refuse(key, "a list");
+  return at(key);
+}
+
+Fields Fields::object(std::string_view key) const {
+  if (!at(key).is_object()) refuse(key, "an object");
+  return Fields(at(key), fmt::format("{}{}.", prefix_, printable(key)));
+}
+
+double Fields::number(std::string_view key) const {
+  if (const auto number = as_number(at(key))) return *number;
+  refuse(key, "a number");
+}
+
+std::int64_t Fields::integer(std::string_view key) const {
+  const Json& value = at(key);
+  if (!value.is_number_integer() ||
+      (value.is_number_unsigned() && !std::in_range<std::int64_t>(value.get<std::uint64_t>()))) {
+    refuse(key, "a whole number");
+  }
+  return value.get<std::int64_t>();
+}
+
+int Fields::small_integer(std::string_view key) const {
+  const std::int64_t value = integer(key);
+  if (!std::in_range<int>(value)) refuse(key, "a whole number of at most 2147483647");
+  return static_cast<int>(value);
+}
+
+bool Fields::boolean(std::string_view key) const {
+  if (!at(key).is_boolean()) refuse(key, "true or false");
+  return at(key).get<bool>();
+}
+
+std::string Fields::text(std::string_view key) const {
+  if (!at(key).is_string()) refuse(key, "text");
+  return at(key).get<std::string>();
+}
+
+void Fields::read(std::string_view key, double& target) const {
+  if (has(key)) target = number(key);
+}
+
+void Fields::read(std::string_view key, int& target) const {
+  if (has(key)) target = small_integer(key);
+}
+
+void Fields::read(std::string_view key, std::int64_t& target) const {
+  if (has(key)) target = integer(key);
+}
+
+void Fields::read(std::string_view key, bool& target) const {
+  if (has(key)) target = boolean(key);
+}
+
+void Fields::read(std::string_view key, std::string& target) const {
+  if (has(key)) target = text(key);
+}
+
+int Fields::version(int newest) const {
+  const int found = small_integer("version");
+  if (found > newest) {
+    throw InputError(fmt::format(
+        "it has format version {}, and this spikeguard reads up to {}; upgrade spikeguard", found,
+        newest));
+  }
+  if (found < 1) refuse("version", "at least 1");
+  return found;
+}
+
+void Fields::allow_only(std::initializer_list<std::string_view> keys) const {
+  for (const auto& item : object_->items()) {
+    if (std::ranges::find(keys, item.key()) != keys.end()) continue;
+    throw InputError(fmt::format("{}{} is not an option; here there are {}", prefix_,
+                                 excerpt(item.key()), fmt::join(keys, ", ")));
+  }
+}
+
+void Fields::refuse(std::string_view key, std::string_view rule) const {
+  throw InputError(fmt::format("{}{} is {}, but must be {}", prefix_, printable(key),
+                               excerpt(dump_json(at(key))), rule));
+}
+
+}  // namespace spikeguard

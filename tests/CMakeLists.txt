@@ -1,0 +1,24 @@
+find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS unit_test_framework)
+
+# One Boost.Test program from the files that match the patterns.
+function(spikeguard_test_program name)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  add_executable(${name} ${sources})
+  spikeguard_glue_target(${name})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_compile_definitions(${name} PRIVATE
+    SPIKEGUARD_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
+  target_link_libraries(${name} PRIVATE Boost::unit_test_framework)
+endfunction()
+
+add_library(spikeguard_test_main OBJECT support/main.cpp)
+spikeguard_glue_target(spikeguard_test_main)
+target_link_libraries(spikeguard_test_main PUBLIC Boost::unit_test_framework)
+
+# Each folder with a CMakeLists.txt is a suite, and returns early where its part is not built.
+file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(suite IN LISTS suites)
+  cmake_path(GET suite PARENT_PATH folder)
+  add_subdirectory(${folder})
+endforeach()

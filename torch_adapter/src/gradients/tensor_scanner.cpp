@@ -1,0 +1,1 @@
+#include "gradients/tensor_scanner.hpp"
