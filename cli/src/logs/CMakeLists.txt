@@ -1,0 +1,5 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp formats/*.cpp)
+add_library(spikeguard_logs STATIC ${sources})
+spikeguard_target(spikeguard_logs)
+target_include_directories(spikeguard_logs PUBLIC ..)
+target_link_libraries(spikeguard_logs PUBLIC spikeguard_internals)
