@@ -30,6 +30,9 @@ class SignalScorer {
   void load(const Json& state, bool with_own);
 
  private:
+  bool judges_own() const;
+  bool judges_mean() const;
+
   int ranks_;
   Detector own_;
   Detector mean_;
