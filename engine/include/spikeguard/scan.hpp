@@ -22,7 +22,7 @@ struct TensorView {
 };
 
 struct ScanResult {
-  /// The L2 norm of the finite elements.
+  /// The L2 norm of the finite elements, right to one part in a million.
   double norm = 0;
   /// How many elements are NaN or infinite.
   std::int64_t non_finite = 0;
@@ -39,16 +39,18 @@ class Scanner {
   Scanner& operator=(Scanner&& other) noexcept;
   ~Scanner();
 
-  /// Whether this build can take views of CUDA memory.
+  /// Whether views of CUDA memory can be taken: the kernels were built, and this machine's devices
+  /// and driver can run them. It starts the driver, so ask only when you hold such memory.
   static bool has_cuda();
 
-  /// The most threads that a call may use; 1 at first. No result depends on it.
+  /// The most threads that a call may use; 1 at first. No result depends on it. The threads are
+  /// those of the process's OpenMP runtime, if it has one.
   void set_threads(int threads);
 
   /// One pass over all tensors. `scalars` are views of one element each, such as losses, that are
   /// fetched in the same wait for the device. A view that repeats an earlier one counts once.
   ScanResult scan(std::span<const TensorView> tensors, std::span<const TensorView> scalars = {});
-  /// The norm of each tensor of the last scan.
+  /// The norm of each tensor of the last scan. A repeat has the norm of its original.
   std::span<const double> norms() const;
   /// The values of the scalars of the last scan.
   std::span<const double> scalars() const;

@@ -1,0 +1,12 @@
+#include "scan/cuda/cuda_scan.hpp"
+#include "spikeguard/errors.hpp"
+
+namespace spikeguard::scanning {
+
+bool CudaScan::available() { return false; }
+
+std::unique_ptr<CudaScan> CudaScan::create() {
+  throw InputError("cannot scan CUDA memory: spikeguard was built without SPIKEGUARD_CUDA");
+}
+
+}  // namespace spikeguard::scanning
