@@ -5,8 +5,8 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
+#include "exclusions/exclusion_text.hpp"
 #include "exclusions/exclusions.hpp"
 #include "storage/files.hpp"
 
@@ -14,18 +14,15 @@ namespace spikeguard {
 
 inline constexpr std::string_view exclusion_file_name = "excluded_batches.jsonl";
 
-struct ExclusionRecord {
-  DataOrder order;
-  Exclusions exclusions;
-  /// For the user, such as that a torn last line was left out.
-  std::vector<std::string> warnings;
-};
-
 /// `path` itself, or the excluded-batches file in it if it is a folder.
 std::filesystem::path exclusion_path(const std::filesystem::path& path);
 
 /// Reads a file without locking or changing it. Throws InputError that names the file and line.
 ExclusionRecord read_exclusions(const std::filesystem::path& file);
+
+/// Throws InputError, naming `file` and the field, if both orders know a field and differ in it.
+void require_same_order(const std::filesystem::path& file, const DataOrder& of_file,
+                        const DataOrder& of_run);
 
 /// The one writer of an excluded-batches file. It holds a lock on it for as long as it lives.
 class ExclusionFile {
@@ -41,7 +38,16 @@ class ExclusionFile {
   void append(std::span<const ExclusionLine> lines);
 
  private:
+  ExclusionRecord attach();
+  void write(const std::string& bytes);
+
+  std::filesystem::path path_;
+  DataOrder order_;
+  Files* files_;
   std::unique_ptr<AppendFile> file_;
+  TextLayout layout_;
+  // The file's header lacks a field that `order_` has.
+  bool knows_more_ = false;
   ExclusionRecord record_;
 };
 

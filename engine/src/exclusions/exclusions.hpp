@@ -8,10 +8,14 @@
 #include <variant>
 #include <vector>
 
+#include "exclusions/batch_set.hpp"
 #include "spikeguard/options.hpp"
 #include "spikeguard/verdict.hpp"
 
 namespace spikeguard {
+
+/// The largest batch index that a line may hold. It leaves room to count on without overflow.
+inline constexpr std::int64_t max_batch = std::int64_t{1} << 62;
 
 /// A value that one detector flagged.
 struct FlaggedValue {
@@ -62,26 +66,37 @@ class Exclusions {
   std::vector<BatchRange> ranges() const;
   /// The last batch before `batch` that is not excluded; negative if there is none.
   std::int64_t trained_before(std::int64_t batch) const;
-  /// The skip line in force for this batch, or null.
+  /// The first batch from `batch` on that is not excluded.
+  std::int64_t trained_from(std::int64_t batch) const;
+  /// The first skip line in force for this batch, or null. `add` invalidates pointers to lines.
   const SkipLine* skip_at(std::int64_t batch) const;
   /// The rollbacks in force, in the order of their batches.
   std::vector<const RollbackLine*> rollbacks() const;
   /// How many rollbacks there were, superseded ones too.
   int rollback_count() const { return rollback_count_; }
+  /// The product of the cuts in force, each for `lr_batches` batches after its range.
   double lr_scale(std::int64_t batch) const;
 
  private:
-  void cover(BatchRange range);
+  struct RollbackInForce {
+    std::size_t line = 0;
+    // The last batch that this or an earlier rollback in force excludes.
+    std::int64_t reach = 0;
+  };
+
   void supersede_from(std::int64_t batch);
+  const RollbackLine& rollback_line(const RollbackInForce& entry) const;
+  std::optional<BatchRange> some_range_around(std::int64_t batch) const;
 
   std::vector<ExclusionLine> lines_;
   std::vector<bool> superseded_;
-  // Lines in force by their first batch, as indices into lines_.
+  // The skips in force by batch, as indices into lines_.
   std::multimap<std::int64_t, std::size_t> skips_;
-  std::multimap<std::int64_t, std::size_t> rollbacks_;
-  std::multimap<std::int64_t, std::size_t> by_hand_;
-  // First to last batch, with gaps between the entries.
-  std::map<std::int64_t, std::int64_t> covered_;
+  // Ascending by first batch, since each supersedes those that begin no earlier.
+  std::vector<RollbackInForce> rollbacks_;
+  // Kept apart, so that a rollback never has to put back the ranges that outlive it.
+  BatchSet by_guard_;
+  BatchSet by_hand_;
   int rollback_count_ = 0;
 };
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <limits>
 #include <memory>
 #include <span>
 #include <string>
@@ -10,7 +11,9 @@
 
 namespace spikeguard {
 
-/// An open file that grows at its end.
+enum class Lock { taken, held_by_another, unsupported };
+
+/// An open file that grows at its end. A forked child inherits neither the file nor its lock.
 class AppendFile {
  public:
   AppendFile() = default;
@@ -18,8 +21,10 @@ class AppendFile {
   AppendFile& operator=(const AppendFile&) = delete;
   virtual ~AppendFile() = default;
 
-  /// Takes an exclusive lock until the file is closed; false if another writer holds it.
-  virtual bool try_lock() = 0;
+  /// Takes an exclusive lock until the file is closed, without waiting.
+  virtual Lock try_lock() = 0;
+  /// Whether its name is gone or now leads to another file, as after an editor saved it.
+  virtual bool was_replaced() = 0;
   virtual std::uint64_t size() = 0;
   virtual void append(std::string_view bytes) = 0;
   virtual void truncate(std::uint64_t size) = 0;
@@ -38,19 +43,29 @@ class Files {
 
   /// Creates the file if it is not there.
   virtual std::unique_ptr<AppendFile> open(const std::filesystem::path& file) = 0;
-  virtual std::string read(const std::filesystem::path& file) = 0;
+  /// Fewer than `size` bytes where the file ends before.
+  virtual std::string read_part(const std::filesystem::path& file, std::uint64_t offset,
+                                std::uint64_t size) = 0;
   /// The names in a folder, sorted; none if there is no such folder.
   virtual std::vector<std::string> list(const std::filesystem::path& folder) = 0;
+  /// The new folders are on disk when this returns. An empty path is the current folder.
   virtual void create_folders(const std::filesystem::path& folder) = 0;
   virtual void rename(const std::filesystem::path& from, const std::filesystem::path& to) = 0;
+  /// A file that is not there is no error.
   virtual void remove(const std::filesystem::path& file) = 0;
   /// Returns when the name of `file` is on disk.
   virtual void sync_name(const std::filesystem::path& file) = 0;
 
+  std::string read(const std::filesystem::path& file) {
+    return read_part(file, 0, std::numeric_limits<std::uint64_t>::max());
+  }
   /// After a crash at any moment, `file` has either its old content or all of the new.
   void replace(const std::filesystem::path& file, std::span<const std::string_view> pieces);
   void replace(const std::filesystem::path& file, std::string_view content);
 };
+
+/// `replace` writes under the file's name plus this, which a crash can leave behind.
+inline constexpr std::string_view partial_suffix = ".partial";
 
 Files& real_files();
 
