@@ -1,1 +1,226 @@
 #include "gradients/tensor_scanner.hpp"
+
+#include <cmath>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/view_as_real.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "gradients/operator_scan.hpp"
+#include "scan/repeat_finder.hpp"
+#include "spikeguard/errors.hpp"
+
+namespace spikeguard {
+namespace {
+
+enum class Access { read, write };
+
+std::optional<ScalarType> kernel_type(const at::Tensor& tensor) {
+  switch (c10::toRealValueType(tensor.scalar_type())) {
+    case at::kFloat:
+      return ScalarType::fp32;
+    case at::kDouble:
+      return ScalarType::fp64;
+    case at::kHalf:
+      return ScalarType::fp16;
+    case at::kBFloat16:
+      return ScalarType::bf16;
+    default:
+      return std::nullopt;
+  }
+}
+
+// A template, because older versions of LibTorch lack `native_handle`. There, only the default
+// stream can be named.
+template <class Stream>
+std::optional<void*> cuda_handle(const Stream& stream) {
+  if constexpr (requires { stream.native_handle(); }) {
+    return stream.native_handle();
+  } else {
+    return stream.id() == 0 ? std::optional<void*>(nullptr) : std::nullopt;
+  }
+}
+
+bool is_in_plain_memory(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && tensor.has_storage() && !tensor._is_zerotensor() &&
+         !tensor.is_neg() && !tensor.unsafeGetTensorImpl()->is_python_dispatch() &&
+         tensor.is_non_overlapping_and_dense();
+}
+
+// The order of the elements does not matter to a kernel, so any dense layout will do.
+std::optional<TensorView> kernel_view(const at::Tensor& tensor, Access access) {
+  const std::optional<ScalarType> type = kernel_type(tensor);
+  if (!type || !is_in_plain_memory(tensor)) return std::nullopt;
+  TensorView view{.size = static_cast<std::size_t>(tensor.numel()) * (tensor.is_complex() ? 2 : 1),
+                  .type = *type};
+  if (tensor.is_cuda() && Scanner::has_cuda()) {
+    const std::optional<void*> stream =
+        cuda_handle(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(tensor.device()));
+    if (!stream) return std::nullopt;
+    view.cuda_device = static_cast<int>(tensor.get_device());
+    view.stream = *stream;
+  } else if (!tensor.is_cpu()) {
+    return std::nullopt;
+  }
+  if (access == Access::read) {
+    view.data = const_cast<void*>(tensor.const_data_ptr());
+  } else {
+    view.data = tensor.mutable_data_ptr();
+    if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  }
+  return view;
+}
+
+// A strided real tensor with the non-zero elements. To write, it shares the tensor's memory.
+at::Tensor stored_values(const at::Tensor& tensor, Access access) {
+  at::Tensor values = tensor.detach();
+  if (tensor.is_sparse()) {
+    // Entries with one index are one element: their sum.
+    if (access == Access::write && !tensor.is_coalesced()) tensor.copy_(tensor.coalesce());
+    values = tensor.coalesce()._values();
+  } else if (tensor.layout() != at::kStrided) {
+    values = values.values();
+  }
+  if (!values.is_complex()) return values;
+  return at::view_as_real(values.is_conj() ? values.conj() : values);
+}
+
+const void* identity(const at::Tensor& tensor) {
+  if (tensor.has_storage()) return tensor.storage().unsafeGetStorageImpl();
+  return tensor.unsafeGetTensorImpl();
+}
+
+bool is_tied(const at::Tensor& a, const at::Tensor& b) {
+  return a.is_same(b) || (identity(a) == identity(b) && a.storage_offset() == b.storage_offset() &&
+                          a.sizes() == b.sizes() && a.strides() == b.strides());
+}
+
+}  // namespace
+
+struct TensorScanner::Impl {
+  /// Fills `views`, index for index, and calls `fall_back` for what no kernel can take.
+  template <class Fallback>
+  void sort(std::span<const at::Tensor> tensors, Access access, Fallback fall_back) {
+    scanner.set_threads(at::in_parallel_region() ? 1 : at::get_num_threads());
+    views.assign(tensors.size(), {});
+    ties.clear();
+    temporaries.clear();
+    repeats.reset(tensors.size());
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      const at::Tensor& tensor = tensors[i];
+      if (!tensor.defined() || tensor.numel() == 0) continue;
+      if (lend(tensor, access, views[i])) continue;  // The engine finds ties among views itself.
+
+      const std::size_t original = repeats.first(
+          i, identity(tensor), [&](std::size_t other) { return is_tied(tensors[other], tensor); });
+      if (original != i) {
+        ties.emplace_back(i, original);
+        continue;
+      }
+      const at::Tensor& values = temporaries.emplace_back(stored_values(tensor, access));
+      if (values.numel() > 0 && !lend(values, access, views[i])) fall_back(i, values);
+    }
+  }
+
+  void sort_scalars(std::span<const at::Tensor> tensors) {
+    scalar_views.assign(tensors.size(), {.data = &placeholder, .size = 1});
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      const at::Tensor& scalar = tensors[i];
+      if (!scalar.defined() || scalar.numel() != 1 || scalar.is_complex()) {
+        throw InputError("a loss or signal must be a tensor with one real element, not " +
+                         (scalar.defined() ? c10::str(scalar.toString(), scalar.sizes())
+                                           : std::string("an undefined one")));
+      }
+      if (lend(scalar, Access::read, scalar_views[i])) continue;
+      // A count on a GPU is converted there, and so comes back with everything else.
+      const bool converts =
+          scalar.is_cuda() &&
+          lend(temporaries.emplace_back(scalar.to(at::kDouble)), Access::read, scalar_views[i]);
+      if (!converts) operators.add_scalar(i, scalar);
+    }
+  }
+
+  bool lend(const at::Tensor& tensor, Access access, TensorView& place) const {
+    const std::optional<TensorView> view = use_kernels ? kernel_view(tensor, access) : std::nullopt;
+    if (view) place = *view;
+    return view.has_value();
+  }
+
+  void add_operator_results(ScanResult& result) {
+    non_finite.assign(views.size(), 0);
+    operators.finish(norms, non_finite, scalars);
+    for (std::size_t i = 0; i < views.size(); ++i) {
+      if (views[i].size > 0) continue;
+      result.norm = std::hypot(result.norm, norms[i]);
+      result.non_finite += non_finite[i];
+      if (non_finite[i] > 0)
+        result.first_non_finite = std::min(i, result.first_non_finite.value_or(i));
+    }
+    for (const auto& [repeat, original] : ties) norms[repeat] = norms[original];
+  }
+
+  bool use_kernels = true;
+  Scanner scanner;
+  OperatorScan operators;
+  scanning::RepeatFinder repeats;
+  std::vector<TensorView> views;
+  std::vector<TensorView> scalar_views;
+  /// What the engine reads in place of a scalar that goes through torch operations.
+  float placeholder = 0;
+  /// Keeps the memory behind views alive.
+  std::vector<at::Tensor> temporaries;
+  std::vector<std::pair<std::size_t, std::size_t>> ties;
+  std::vector<std::int64_t> non_finite;
+  std::vector<double> norms;
+  std::vector<double> scalars;
+};
+
+TensorScanner::TensorScanner(bool use_kernels) : impl_(std::make_unique<Impl>()) {
+  impl_->use_kernels = use_kernels;
+}
+
+TensorScanner::~TensorScanner() = default;
+
+ScanResult TensorScanner::scan(std::span<const at::Tensor> tensors,
+                               std::span<const at::Tensor> scalars) {
+  const c10::NoGradGuard no_grad;
+  Impl& impl = *impl_;
+  impl.operators.clear();
+  impl.sort(tensors, Access::read, [&](std::size_t index, const at::Tensor& values) {
+    impl.operators.add_tensor(index, values);
+  });
+  impl.sort_scalars(scalars);
+
+  ScanResult result = impl.scanner.scan(impl.views, impl.scalar_views);
+  impl.norms.assign(impl.scanner.norms().begin(), impl.scanner.norms().end());
+  impl.scalars.assign(impl.scanner.scalars().begin(), impl.scanner.scalars().end());
+  impl.add_operator_results(result);
+  impl.temporaries.clear();
+  return result;
+}
+
+std::span<const double> TensorScanner::norms() const { return impl_->norms; }
+std::span<const double> TensorScanner::scalars() const { return impl_->scalars; }
+
+void TensorScanner::zero_non_finite(std::span<const at::Tensor> tensors) {
+  const c10::NoGradGuard no_grad;
+  impl_->sort(tensors, Access::write,
+              [](std::size_t, const at::Tensor& values) { OperatorScan::zero_non_finite(values); });
+  impl_->scanner.zero_non_finite(impl_->views);
+  impl_->temporaries.clear();
+}
+
+void TensorScanner::scale(std::span<const at::Tensor> tensors, double factor) {
+  const c10::NoGradGuard no_grad;
+  impl_->sort(tensors, Access::write, [factor](std::size_t, const at::Tensor& values) {
+    OperatorScan::scale(values, factor);
+  });
+  impl_->scanner.scale(impl_->views, factor);
+  impl_->temporaries.clear();
+}
+
+}  // namespace spikeguard

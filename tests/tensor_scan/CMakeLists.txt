@@ -1,0 +1,7 @@
+if(NOT SPIKEGUARD_HAS_TORCH)
+  return()
+endif()
+spikeguard_test_program(tensor_scan_tests *.cpp)
+target_include_directories(tensor_scan_tests PRIVATE ${PROJECT_SOURCE_DIR}/torch_adapter/src)
+target_link_libraries(tensor_scan_tests PRIVATE spikeguard::torch spikeguard_test_main)
+add_test(NAME tensor_scan COMMAND tensor_scan_tests)
