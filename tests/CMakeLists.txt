@@ -12,6 +12,14 @@ function(spikeguard_test_program name)
   target_link_libraries(${name} PRIVATE Boost::unit_test_framework)
 endfunction()
 
+# A test that runs a program under mpirun on this host. Further arguments go to the program.
+function(spikeguard_mpi_test name ranks target)
+  add_test(NAME ${name}
+    COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} $<TARGET_FILE:${target}> ${ARGN})
+  file(STRINGS ${PROJECT_SOURCE_DIR}/scripts/lib/one_host.env settings REGEX "^[A-Z]")
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${settings}" PROCESSORS ${ranks} TIMEOUT 300)
+endfunction()
+
 add_library(spikeguard_test_main OBJECT support/main.cpp)
 spikeguard_glue_target(spikeguard_test_main)
 target_link_libraries(spikeguard_test_main PUBLIC Boost::unit_test_framework)

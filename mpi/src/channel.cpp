@@ -1,0 +1,110 @@
+#include "channel.hpp"
+
+#include <array>
+#include <bit>
+#include <sstream>
+
+#include "roll_call.hpp"
+#include "spikeguard/errors.hpp"
+
+namespace spikeguard::mpi {
+namespace {
+
+constexpr Seconds awake_for_ranks = std::chrono::microseconds(500);
+constexpr Seconds awake_for_transfer{1};
+
+std::string deadline_passed(Seconds deadline, const char* activity) {
+  std::ostringstream text;
+  text << "the deadline of " << deadline.count() << " s has passed in " << activity << ": ";
+  return text.str();
+}
+
+// Higher ranks wait a little longer, so that a large job has few callers of the roll.
+Seconds head_start_of_lower_ranks(int rank) {
+  return std::chrono::milliseconds(10) * std::bit_width(static_cast<unsigned>(rank));
+}
+
+}  // namespace
+
+Channel::Channel(MPI_Comm original, std::optional<Seconds> deadline) : deadline_(deadline) {
+  if (original == MPI_COMM_NULL) throw InputError("the MPI communicator is MPI_COMM_NULL");
+  int joins_two_groups = 0;
+  check(MPI_Comm_test_inter(original, &joins_two_groups), "MPI_Comm_test_inter");
+  if (joins_two_groups != 0) throw InputError("the MPI communicator is an intercommunicator");
+  check(MPI_Comm_rank(original, &rank_), "MPI_Comm_rank");
+  check(MPI_Comm_size(original, &size_), "MPI_Comm_size");
+  duplicate(original);
+  learn_hosts();
+  check(MPI_Irecv(&finished_by_previous_, 1, MPI_UINT64_T, previous_rank(), farewell_tag, handle_,
+                  &farewell_in_),
+        "MPI_Irecv");
+}
+
+void Channel::duplicate(MPI_Comm original) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  check(MPI_Comm_idup(original, &handle_, &request), "MPI_Comm_idup");
+  for (const Pacer pacer(awake_for_ranks); !finished(request); pacer.pause()) {
+    // There is no channel yet for a roll call.
+    if (deadline_ && pacer.waited() > *deadline_ + 10 * head_start_of_lower_ranks(rank_)) {
+      abort_job(deadline_passed(*deadline_, activity_) + "a rank has not made its MpiCommunicator");
+    }
+  }
+  check(MPI_Comm_set_errhandler(handle_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+}
+
+void Channel::learn_hosts() {
+  using HostName = std::array<char, MPI_MAX_PROCESSOR_NAME>;
+  HostName own{};
+  int length = 0;
+  check(MPI_Get_processor_name(own.data(), &length), "MPI_Get_processor_name");
+  std::vector<HostName> names(size_);
+  hosts_.assign(size_, "an unknown host");
+  run(WaitFor::ranks, "MPI_Iallgather", MPI_Iallgather, own.data(), MPI_MAX_PROCESSOR_NAME,
+      MPI_CHAR, names.data(), MPI_MAX_PROCESSOR_NAME, MPI_CHAR);
+  for (int rank = 0; rank < size_; ++rank) hosts_[rank] = names[rank].data();
+
+  // Names do not tell hosts apart: containers on one host have their own, and clones share one.
+  MPI_Comm host = MPI_COMM_NULL;
+  check(MPI_Comm_split_type(handle_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &host),
+        "MPI_Comm_split_type");
+  check(MPI_Comm_rank(host, &local_rank_), "MPI_Comm_rank");
+  check(MPI_Comm_free(&host), "MPI_Comm_free");
+}
+
+void Channel::wait_with_deadline(MPI_Request& request, WaitFor wait_for) {
+  RollCall roll_call(handle_, rank_, size_, activity_);
+  const Pacer pacer(wait_for == WaitFor::ranks ? awake_for_ranks : awake_for_transfer);
+  for (; !finished(request); pacer.pause()) {
+    if (pacer.waited() < awake_for_ranks) continue;
+    roll_call.answer_if_called();
+    if (finished(farewell_in_) && finished_by_previous_ <= finished_collectives_) {
+      roll_call.call();  // picks one rank to report, and lets the one that left print its error
+      abort_job(name_with_hosts({previous_rank()}, hosts_) + " has left while others wait in " +
+                activity_);
+    }
+    if (deadline_ && pacer.waited() > *deadline_ + head_start_of_lower_ranks(rank_)) {
+      abort_job(deadline_passed(*deadline_, activity_) + name_absent(roll_call.call(), hosts_));
+    }
+  }
+}
+
+void Channel::leave() {
+  if (has_left_) return;
+  has_left_ = true;
+  check(MPI_Isend(&finished_collectives_, 1, MPI_UINT64_T, (rank_ + 1) % size_, farewell_tag,
+                  handle_, &farewell_out_),
+        "MPI_Isend");
+}
+
+bool Channel::try_to_free() {
+  // An unread farewell could turn up on a later communicator that reuses this one's number.
+  if (!finished(farewell_out_) || !finished(farewell_in_)) return false;
+  check(MPI_Comm_free(&handle_), "MPI_Comm_free");
+  return true;
+}
+
+void Channel::throw_closed(const char* name) {
+  throw Error(std::string(name) + " was called after MPI_Finalize");
+}
+
+}  // namespace spikeguard::mpi
