@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "exclusions/line_json.hpp"
+#include "support/json_flaw.hpp"
 #include "support/text.hpp"
 
 namespace spikeguard {
@@ -46,25 +47,12 @@ std::size_t start_of_last_line(std::string_view bytes, TextLayout::Encoding enco
   return bytes.size();
 }
 
-// Whether `text` is the beginning of a JSON object. A typing error fails before the end.
-bool is_unfinished_object(std::string_view text) {
-  if (!text.starts_with('{')) return false;
-  try {
-    const auto keep_nothing = [](int, Json::parse_event_t, Json&) { return false; };
-    [[maybe_unused]] const Json nothing = Json::parse(text, keep_nothing);
-    return false;
-  } catch (const Json::parse_error& error) {
-    return error.byte > text.size();
-  } catch (const Json::exception&) {
-    return false;
-  }
-}
-
 // Somebody else's one-line file must not pass for a torn header, or it would be overwritten.
 bool is_torn_line(std::string_view text, bool after_header) {
   const bool ours =
       after_header || header_opening.starts_with(text.substr(0, header_opening.size()));
-  return ours && is_unfinished_object(text);
+  const auto flaw = find_json_flaw(text);
+  return ours && text.starts_with('{') && flaw && flaw->ends_early;
 }
 
 // A later header may add fields that the first did not know.
@@ -80,10 +68,6 @@ void read_header_fields(const Fields& header, DataOrder& order) {
 }
 
 void read_exclusion_line(std::string_view text, ExclusionRecord& record, TextLayout& layout) {
-  // The JSON parser would take a NUL for the end of the line.
-  if (text.find('\0') != std::string_view::npos) {
-    throw InputError("it holds NUL bytes, so it is damaged or was not saved as UTF-8");
-  }
   const Json json = parse_json(text, "it");
   if (json.is_object() && json.contains("type") && json["type"] == "header") {
     read_header_fields(Fields(json), record.order);

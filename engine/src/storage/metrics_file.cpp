@@ -76,8 +76,12 @@ void MetricsFile::read_header(std::string_view line) {
         metrics_trailing_columns));
   }
   const auto cells = raw_metrics_cells(line);
-  if (cells.size() > metrics_fixed_columns)
-    value_columns_.assign(cells.begin() + 2, cells.end() - 2);
+  for (std::size_t cell = 2; cell + 2 < cells.size(); ++cell) add_column(std::string(cells[cell]));
+}
+
+void MetricsFile::add_column(std::string column) {
+  place_by_column_.try_emplace(column, value_columns_.size());
+  value_columns_.push_back(std::move(column));
 }
 
 std::string MetricsFile::keep_rows_before(std::string_view text, std::int64_t batch) {
@@ -131,14 +135,12 @@ void MetricsFile::write(const LogRow& row) {
   const std::size_t old_value_count = value_columns_.size();
   std::vector<std::string> cells(old_value_count);
   for (const auto& [name, value] : row.values) {
-    std::string column = csv_text(name);
-    const auto place = static_cast<std::size_t>(std::ranges::find(value_columns_, column) -
-                                                value_columns_.begin());
-    if (place == value_columns_.size()) {
-      value_columns_.push_back(std::move(column));
+    const std::string column = csv_text(name);
+    if (!place_by_column_.contains(column)) {
+      add_column(column);
       cells.emplace_back();
     }
-    cells[place] = metrics_number(value);
+    cells[place_by_column_.at(column)] = metrics_number(value);
   }
   if (value_columns_.size() > old_value_count) pad_rows(old_value_count);
 

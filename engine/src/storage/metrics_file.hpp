@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "storage/files.hpp"
@@ -27,6 +28,7 @@ class MetricsFile {
   std::string header() const;
   std::string keep_rows_before(std::string_view text, std::int64_t batch);
   void read_header(std::string_view line);
+  void add_column(std::string column);
   void pad_rows(std::size_t old_value_count);
   void start_over_with(std::string_view text);
 
@@ -35,6 +37,7 @@ class MetricsFile {
   std::unique_ptr<AppendFile> file_;
   // The header's cells between `step` and `events`.
   std::vector<std::string> value_columns_;
+  std::unordered_map<std::string, std::size_t> place_by_column_;
   bool has_version_ = false;
 };
 

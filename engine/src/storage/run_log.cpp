@@ -4,6 +4,7 @@
 #include <array>
 #include <chrono>
 #include <string_view>
+#include <unordered_map>
 
 #include <fmt/format.h>
 
@@ -55,13 +56,14 @@ LogRow with_distinct_names(const LogRow& row) {
   constexpr auto taken =
       std::to_array<std::string_view>({"", "batch", "step", "events", "spikeguard_format"});
   LogRow distinct{.batch = row.batch, .step = row.step, .events = row.events};
+  std::unordered_map<std::string, std::size_t> places;
   for (auto value : row.values) {
     if (std::ranges::find(taken, value.first) != taken.end()) value.first += "_value";
-    const auto same = std::ranges::find(distinct.values, value.first, &decltype(value)::first);
-    if (same == distinct.values.end()) {
+    const auto [place, is_new] = places.try_emplace(value.first, distinct.values.size());
+    if (is_new) {
       distinct.values.push_back(std::move(value));
     } else {
-      same->second = value.second;
+      distinct.values[place->second].second = value.second;
     }
   }
   return distinct;

@@ -9,12 +9,11 @@
 #include <fmt/ranges.h>
 
 #include "spikeguard/errors.hpp"
+#include "support/json_flaw.hpp"
 #include "support/text.hpp"
 
 namespace spikeguard {
 namespace {
-
-constexpr int max_json_depth = 32;
 
 std::optional<double> as_number(const Json& value) {
   if (value.is_number()) return value.get<double>();
@@ -42,18 +41,10 @@ std::string dump_json(const Json& value, int indent) {
 }
 
 Json parse_json(std::string_view text, std::string_view what) {
-  // Copying and printing recurse, so depth is refused at the door.
-  const auto limit_depth = [what](int depth, Json::parse_event_t, Json&) {
-    if (depth <= max_json_depth) return true;
-    throw InputError(fmt::format("{} is nested more than {} deep", what, max_json_depth));
-  };
-  try {
-    return Json::parse(text, limit_depth);
-  } catch (const Json::exception& error) {
-    const std::string_view message = error.what();
-    throw InputError(fmt::format("{} is not valid JSON ({})", what,
-                                 excerpt(message.substr(message.find(' ') + 1), 160)));
+  if (const auto flaw = find_json_flaw(text)) {
+    throw InputError(fmt::format("{} {}", what, flaw->message));
   }
+  return Json::parse(text);
 }
 
 Fields::Fields(const Json& object, std::string prefix)
@@ -90,6 +81,11 @@ double Fields::number(std::string_view key) const {
 
 std::int64_t Fields::integer(std::string_view key) const {
   const Json& value = at(key);
+  // Data frames write 17 as 17.0. From 2^53 on, a double may have been rounded.
+  if (value.is_number_float()) {
+    const auto number = value.get<double>();
+    if (std::abs(number) < 0x1p53 && number == std::trunc(number)) return std::llround(number);
+  }
   if (!value.is_number_integer() ||
       (value.is_number_unsigned() && !std::in_range<std::int64_t>(value.get<std::uint64_t>()))) {
     refuse(key, "a whole number");

@@ -20,7 +20,7 @@ double number_from_json(const Json& value);
 
 /// One line of JSON. Bytes that are not UTF-8 are replaced.
 std::string dump_json(const Json& value, int indent = -1);
-/// Throws InputError that begins with `what`.
+/// Throws InputError that begins with `what`, also for a key that an object has twice.
 Json parse_json(std::string_view text, std::string_view what);
 
 /// Typed access to an object's fields. Each error is an InputError that names the field.
