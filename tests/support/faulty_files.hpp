@@ -54,6 +54,7 @@ class FaultyFiles final : public Files {
     remaining_ = operation;
   }
   bool failed() const { return failed_; }
+  std::size_t bytes_read() const { return bytes_read_; }
   /// Makes it a file system that has no locks.
   void refuse_locks() { has_locks_ = false; }
 
@@ -86,7 +87,9 @@ class FaultyFiles final : public Files {
   std::string read_part(const std::filesystem::path& file, std::uint64_t offset,
                         std::uint64_t size) override {
     operate(file);
-    return real_files().read_part(file, offset, size);
+    std::string bytes = real_files().read_part(file, offset, size);
+    bytes_read_ += bytes.size();
+    return bytes;
   }
   std::vector<std::string> list(const std::filesystem::path& folder) override {
     operate(folder);
@@ -207,6 +210,7 @@ class FaultyFiles final : public Files {
 
   Fault fault_ = Fault::error;
   int remaining_ = -1;
+  std::size_t bytes_read_ = 0;
   bool failed_ = false;
   bool crashed_ = false;
   bool has_locks_ = true;
