@@ -111,7 +111,9 @@ class Guard {
   void load(std::string_view state);
 
  private:
+  friend struct GuardInternals;
   class Impl;
+  explicit Guard(std::unique_ptr<Impl> impl);
   std::unique_ptr<Impl> impl_;
 };
 

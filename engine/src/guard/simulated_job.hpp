@@ -5,13 +5,10 @@
 #include <memory>
 #include <span>
 
+#include "guard/signals.hpp"
 #include "spikeguard/guard.hpp"
 
 namespace spikeguard {
-
-/// Signals are numbered: these two, then GuardOptions::signals by name.
-inline constexpr std::size_t loss_signal = 0;
-inline constexpr std::size_t grad_norm_signal = 1;
 
 /// Any number of ranks in one thread, through the scoring, ballot and policy of the live guard.
 /// It has no checkpoints and writes nothing. `replay` and the rank-count benchmark run on it.

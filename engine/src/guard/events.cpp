@@ -1,0 +1,152 @@
+#include "guard/events.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "detector/detector_options.hpp"
+
+namespace spikeguard {
+namespace {
+
+// The batch that a detector judged `age` values ago. Skipped batches were judged; others not.
+std::int64_t batch_of_age(std::int64_t batch, std::int64_t age, const Exclusions& exclusions) {
+  for (; age > 0 && batch > 0; --age) {
+    batch = exclusions.skip_at(batch - 1) != nullptr ? batch - 1 : exclusions.trained_before(batch);
+  }
+  return std::max<std::int64_t>(batch, 0);
+}
+
+std::optional<Event> non_finite_weights(const BatchScores& scores) {
+  constexpr double unknown = std::numeric_limits<double>::quiet_NaN();
+  std::optional<Event> event;
+  for (const Testimony& testimony : scores.testimonies) {
+    if (!testimony.non_finite_weight) continue;
+    if (!event) {
+      event = Event{.kind = EventKind::non_finite,
+                    .signal = std::string(weights_name),
+                    .batch = scores.batch,
+                    .since_batch = scores.batch,
+                    .value = unknown,
+                    .expected = unknown,
+                    .limit = unknown,
+                    .host = testimony.host,
+                    .parameters = *testimony.non_finite_weight};
+    }
+    event->ranks.push_back(testimony.rank);
+  }
+  return event;
+}
+
+// Who flagged one kind of event in one signal, and which of them is the worst.
+struct Accusers {
+  std::vector<int> ranks;
+  const Testimony* worst = nullptr;
+  const Flag* flag = nullptr;
+};
+
+Accusers accusers_of(const BatchScores& scores, std::size_t signal, EventKind kind) {
+  Accusers accusers;
+  for (const Testimony& testimony : scores.testimonies) {
+    for (const Flag& flag : testimony.flags) {
+      if (flag.signal != signal || flag.judgement.event != kind) continue;
+      accusers.ranks.push_back(testimony.rank);
+      if (accusers.flag == nullptr || flag.judgement.score > accusers.flag->judgement.score) {
+        accusers.worst = &testimony;
+        accusers.flag = &flag;
+      }
+    }
+  }
+  return accusers;
+}
+
+void add_cause(const BatchScores& scores, const Testimony* worst, Event& event) {
+  if (scores.testimonies.empty()) return;
+  if (worst == nullptr) {
+    worst = &*std::ranges::max_element(scores.testimonies, {}, &Testimony::gradient_norm);
+  }
+  if (event.kind == EventKind::spike) event.parameters = worst->largest_gradients;
+  if (event.kind == EventKind::non_finite) event.origin = worst->origin;
+  if (is_non_finite_gradient(event)) {
+    event.parameters = worst->non_finite_gradient;
+    event.remedy = "on_non_finite_gradient sets the action";
+  }
+}
+
+std::optional<Event> event_of(const BatchScores& scores, std::size_t signal, EventKind kind,
+                              const Exclusions& exclusions) {
+  const MeanScore& mean = scores.means[signal];
+  // A level that all ranks share explains each rank's own surprise.
+  if (kind == EventKind::spike && mean.judgement.event == EventKind::level_shift) return {};
+  const bool mean_flagged = mean.judgement.event == kind;
+  Accusers accusers = accusers_of(scores, signal, kind);
+  if (accusers.flag == nullptr && !mean_flagged) return {};
+
+  const Flag shown =
+      accusers.flag != nullptr ? *accusers.flag : Flag{signal, *mean.value, mean.judgement, {}};
+  if (accusers.flag == nullptr) {
+    accusers.ranks.resize(scores.ranks);
+    std::iota(accusers.ranks.begin(), accusers.ranks.end(), 0);
+  }
+  const Signal& spec = scores.signals[signal];
+  const std::int64_t age = std::max(shown.judgement.age, mean_flagged ? mean.judgement.age : 0);
+  // To let the batch pass, an option has to satisfy the stricter of the two detectors.
+  const bool mean_stricter = mean_flagged && mean.judgement.score > shown.judgement.score;
+  Event event{.kind = kind,
+              .signal = spec.name,
+              .batch = scores.batch,
+              .since_batch = batch_of_age(scores.batch, age, exclusions),
+              .value = shown.value,
+              .expected = shown.judgement.expected,
+              .limit = shown.judgement.limit,
+              .ranks = std::move(accusers.ranks),
+              .host = accusers.worst != nullptr ? accusers.worst->host : "",
+              .micro_batch = shown.micro_batch,
+              .remedy = remedy(spec.options.detector, spec.prefix,
+                               mean_stricter ? *mean.value : shown.value,
+                               mean_stricter ? mean.judgement : shown.judgement)};
+  add_cause(scores, accusers.worst, event);
+  return event;
+}
+
+}  // namespace
+
+bool is_non_finite_gradient(const Event& event) {
+  return event.kind == EventKind::non_finite && event.signal == grad_norm_name;
+}
+
+std::vector<Event> find_events(const BatchScores& scores, const Exclusions& exclusions) {
+  if (auto event = non_finite_weights(scores)) return {std::move(*event)};
+  std::vector<Event> events;
+  for (std::size_t signal = 0; signal < scores.signals.size(); ++signal) {
+    for (const EventKind kind :
+         {EventKind::non_finite, EventKind::spike, EventKind::level_shift, EventKind::drift}) {
+      if (auto event = event_of(scores, signal, kind, exclusions)) {
+        events.push_back(std::move(*event));
+      }
+    }
+  }
+  return events;
+}
+
+std::vector<FlaggedValue> flagged_values(const BatchScores& scores) {
+  std::vector<FlaggedValue> values;
+  for (std::size_t signal = 0; signal < scores.signals.size(); ++signal) {
+    const std::string& name = scores.signals[signal].name;
+    std::vector<FlaggedValue> own;
+    for (const Testimony& testimony : scores.testimonies) {
+      for (const Flag& flag : testimony.flags) {
+        if (flag.signal != signal || !flag.judgement.event) continue;
+        own.push_back({name, testimony.rank, flag.value});
+      }
+    }
+    const MeanScore& mean = scores.means[signal];
+    if (mean.value && (mean.judgement.event || !own.empty())) {
+      values.push_back({name, std::nullopt, *mean.value});
+    }
+    values.insert(values.end(), own.begin(), own.end());
+  }
+  return values;
+}
+
+}  // namespace spikeguard

@@ -1,0 +1,71 @@
+#include "guard/record.hpp"
+
+#include <unordered_set>
+#include <vector>
+
+#include "exclusions/line_json.hpp"
+#include "guard/collective.hpp"
+#include "guard/report.hpp"
+
+namespace spikeguard {
+
+Record::Record(Communicator& communicator, const GuardOptions& options, Files& files)
+    : communicator_(communicator) {
+  const std::string lines = on_rank_zero(communicator, [&] {
+    try {
+      return open(options, files);
+    } catch (const Error& error) {
+      throw InputError(error.what());
+    }
+  });
+  for (std::string_view rest = lines; !rest.empty();) {
+    const auto end = rest.find('\n');
+    exclusions_.add(line_from_json(parse_json(rest.substr(0, end), "an exclusion")));
+    rest.remove_prefix(end + 1);
+  }
+}
+
+// Returns the lines in force as JSON Lines.
+std::string Record::open(const GuardOptions& options, Files& files) {
+  std::string text;
+  std::unordered_set<std::string> known;
+  const auto take = [&](const ExclusionRecord& record) {
+    for (const std::string& warning : record.warnings) report(communicator_, options, warning);
+    std::vector<ExclusionLine> fresh;
+    for (const ExclusionLine& line : record.exclusions.lines()) {
+      const auto [dump, is_new] = known.insert(dump_json(line_to_json(line)));
+      if (!is_new) continue;
+      text += *dump + "\n";
+      fresh.push_back(line);
+    }
+    return fresh;
+  };
+
+  // Read first, so that a bad path leaves nothing behind.
+  std::optional<ExclusionRecord> given;
+  if (!options.excluded.empty()) {
+    const auto path = exclusion_path(options.excluded);
+    given = read_exclusions(path);
+    require_same_order(path, given->order, options.data_order);
+  }
+  if (!options.directory.empty()) {
+    files.create_folders(options.directory);
+    take(
+        file_.emplace(options.directory / exclusion_file_name, options.data_order, files).record());
+  }
+  if (given) {
+    const auto fresh = take(*given);
+    if (file_ && !fresh.empty()) file_->append(fresh);
+  }
+  return text;
+}
+
+void Record::append(std::span<const ExclusionLine> lines) {
+  on_rank_zero(communicator_, [&] {
+    if (file_) file_->append(lines);
+    return std::string();
+  });
+  for (const ExclusionLine& line : lines) exclusions_.add(line);
+}
+
+}  // namespace spikeguard
