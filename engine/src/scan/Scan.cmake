@@ -12,4 +12,13 @@ set_source_files_properties(${scan}/cpu_kernels.cpp PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(${idle_targets})")
 
-target_sources(spikeguard_engine PRIVATE ${scan}/cuda/absent.cpp)
+set(SPIKEGUARD_HAS_CUDA OFF)
+if(SPIKEGUARD_CUDA)
+  include(${scan}/cuda/Cuda.cmake)
+endif()
+if(NOT SPIKEGUARD_HAS_CUDA)
+  target_sources(spikeguard_engine PRIVATE ${scan}/cuda/absent.cpp)
+  # On its own in the archive, so that a test can link the emulated kernels in its place.
+  set_source_files_properties(${scan}/cuda/absent.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
+set(SPIKEGUARD_HAS_CUDA ${SPIKEGUARD_HAS_CUDA} PARENT_SCOPE)
