@@ -18,6 +18,8 @@ struct BadSteps {
   /// Which of the logs; empty for each that has those steps.
   std::optional<std::size_t> log;
   BatchRange steps;
+  /// It is no error if the log has none of these steps, as with a run's excluded batches.
+  bool may_be_absent = false;
 };
 
 struct TuneRequest {
@@ -92,5 +94,8 @@ struct Tuning {
 /// budget; docs/tuning.md gives the method. The result does not depend on the number of threads.
 /// Throws InputError for a bad request, or for logs with too few values to try anything on.
 Tuning tune(std::span<const Series> logs, const TuneRequest& request);
+
+/// Whether the chosen setting of any signal flags `tuning.bad[fault]`.
+bool is_caught(const Tuning& tuning, std::size_t fault);
 
 }  // namespace spikeguard::analysis
