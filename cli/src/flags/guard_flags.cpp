@@ -16,13 +16,14 @@ Mode mode_from_flag(const std::string& name) {
 
 }  // namespace
 
-GuardOptions GuardFlags::options() const {
+GuardOptions GuardFlags::options(const std::vector<std::string>& signals) const {
   if (preset && *preset != "lightning") {
     throw InputError(
         fmt::format("--preset is '{}', but the only preset is lightning", excerpt(*preset)));
   }
   GuardOptions result = preset ? GuardOptions::lightning() : GuardOptions{};
   if (config) result.load(*config);
+  for (const std::string& name : signals) result.signals.try_emplace(name);
 
   DetectorOptions& loss = result.loss.detector;
   const auto override_shared = [&](DetectorOptions& detector) {

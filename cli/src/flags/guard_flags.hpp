@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "spikeguard/options.hpp"
 
@@ -29,8 +30,9 @@ struct GuardFlags {
   /// --window and --threshold are left out.
   void add_to(CLI::App& app, bool with_searched = true);
 
-  /// The defaults, overridden by the preset, then the file, then the other flags. Throws InputError.
-  GuardOptions options() const;
+  /// The defaults, overridden by the preset, then the file, then the other flags. The
+  /// `signals` are added where the file does not name them. Throws InputError.
+  GuardOptions options(const std::vector<std::string>& signals = {}) const;
 };
 
 }  // namespace spikeguard

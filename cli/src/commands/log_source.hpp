@@ -1,0 +1,42 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "analysis/series.hpp"
+#include "flags/guard_flags.hpp"
+#include "logs/log_reader.hpp"
+
+namespace spikeguard::cli {
+
+/// A log that is being read into a series. It says on standard error which columns it took.
+class LogSource {
+ public:
+  LogSource(const std::string& path, logs::ReadOptions options);
+
+  /// Adds a row to the series, or returns false at the end of the log.
+  bool read_row();
+  void read_all();
+
+  const analysis::Series& series() const& { return series_; }
+  analysis::Series series() && { return std::move(series_); }
+
+  /// The file of that name in the run's folder, if the log is a guarded run's own and has one.
+  std::optional<std::filesystem::path> run_file(std::string_view name) const;
+  /// The options that the flags give. Without --config or --preset, they start from the run's own.
+  GuardOptions options(GuardFlags flags) const;
+
+ private:
+  std::filesystem::path path_;
+  logs::LogReader reader_;
+  logs::Row row_;
+  analysis::Series series_;
+};
+
+/// Whether it is the loss or the gradient norm.
+bool is_built_in(const analysis::SignalSeries& signal);
+
+}  // namespace spikeguard::cli

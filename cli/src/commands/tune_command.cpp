@@ -1,0 +1,103 @@
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "analysis/results_json.hpp"
+#include "commands/commands.hpp"
+#include "commands/destination.hpp"
+#include "commands/log_source.hpp"
+#include "commands/ranges.hpp"
+#include "exclusions/exclusion_file.hpp"
+#include "flags/exit_code.hpp"
+#include "support/text.hpp"
+#include "terminal/output.hpp"
+#include "terminal/trade_off_table.hpp"
+
+namespace spikeguard::cli {
+namespace {
+
+// Each word is RANGES or LOG:RANGES.
+std::vector<analysis::BadSteps> parse_bad_steps(const TuneCommand& command) {
+  std::vector<analysis::BadSteps> all;
+  for (std::string_view word : command.bad) {
+    std::optional<std::size_t> log;
+    if (const std::size_t colon = word.rfind(':'); colon != std::string_view::npos) {
+      const auto named = std::ranges::find(command.logs, word.substr(0, colon));
+      if (named == command.logs.end()) {
+        throw InputError(fmt::format("--bad names '{}', which is not one of the logs",
+                                     excerpt(word.substr(0, colon))));
+      }
+      log = static_cast<std::size_t>(named - command.logs.begin());
+      word.remove_prefix(colon + 1);
+    }
+    for (const BatchRange range : parse_ranges(word)) all.push_back({log, range});
+  }
+  return all;
+}
+
+void add_excluded_as_bad(const LogSource& source, std::size_t log, analysis::TuneRequest& request) {
+  const auto file = source.run_file(exclusion_file_name);
+  if (!file) return;
+  const std::vector<BatchRange> ranges = read_exclusions(*file).exclusions.ranges();
+  if (ranges.empty()) return;
+  for (const BatchRange range : ranges) request.bad.push_back({log, range, true});
+  note(fmt::format("The batches in {} are taken for real faults (--count-excluded: false alarms).",
+                   printable(file->string())));
+}
+
+void print_tuning(const analysis::Tuning& tuning) {
+  for (const analysis::SignalTuning& signal : tuning.signals) {
+    print(fmt::format("\n{}\n{}", printable(signal.signal), trade_off_table(signal).text()));
+  }
+  print(fmt::format("\nSuggested for {}:\n", counted(tuning.ranks, "rank")));
+  for (const analysis::SignalTuning& signal : tuning.signals) {
+    print(wrapped(fmt::format("  {}: {}", printable(signal.signal), choice_summary(signal)), 4));
+  }
+  print(fmt::format("Replayed with these options, the {} {}.\n", counted(tuning.rows, "step gives", "steps give"),
+                    counted(tuning.replayed_alarms, "false alarm")));
+  if (!tuning.warnings.empty()) print("\n");
+  for (const std::string& warning : tuning.warnings) print(wrapped("Note: " + warning, 2));
+}
+
+void print_next_steps(const std::string& out) {
+  print(fmt::format(
+      "\nWrote {}. To guard a run with it:\n"
+      "  trainer  spikeguard-train --out run --steps 1000 --config {}\n"
+      "  Python   guard = spikeguard.Guard(model, optimizer, config={}), then guard.step(loss)\n"
+      "  C++      spikeguard::GuardOptions options; options.load({});\n",
+      printable(out), shell_word(out), dump_json(out), dump_json(out)));
+}
+
+}  // namespace
+
+int TuneCommand::run() const {
+  check_destination(out, logs);
+  analysis::TuneRequest full = request;
+  full.bad = parse_bad_steps(*this);
+  full.options = guard.options(read.signals);
+
+  std::vector<analysis::Series> all;
+  for (const std::string& path : logs) {
+    LogSource source(path, read);
+    source.read_all();
+    if (!count_excluded) add_excluded_as_bad(source, all.size(), full);
+    all.push_back(std::move(source).series());
+    // A run's own log brings every signal along, but not which way each is good.
+    std::erase_if(all.back().signals, [&](const analysis::SignalSeries& signal) {
+      return !is_built_in(signal) && !full.options.signals.contains(signal.name);
+    });
+  }
+  full.progress = Progress("settings tried");
+  const analysis::Tuning tuning = analysis::tune(all, full);
+  write_result(out, dump_json(analysis::tuned_options_json(tuning), 2) + '\n');
+
+  if (json) {
+    print(dump_json(analysis::tuning_json(tuning)) + '\n');
+  } else {
+    print_tuning(tuning);
+    print_next_steps(out);
+  }
+  return exit_done;
+}
+
+}  // namespace spikeguard::cli

@@ -1,0 +1,112 @@
+#include "terminal/event_table.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <vector>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "support/text.hpp"
+#include "terminal/output.hpp"
+
+namespace spikeguard::cli {
+namespace {
+
+bool is_first_stop(const analysis::Replay& replay, std::size_t incident, std::size_t event) {
+  if (replay.events[event].stop_reason.empty()) return false;
+  while (event > replay.incidents[incident].first) {
+    if (!replay.events[--event].stop_reason.empty()) return false;
+  }
+  return true;
+}
+
+// Before a detector is warm it has no limit, and before its first value no expectation.
+std::string number_or_dash(double value) { return std::isfinite(value) ? short_number(value) : "-"; }
+
+}  // namespace
+
+std::string rank_list(const Event& event) {
+  if (event.ranks.empty()) return "";
+  const std::string named = name_ranks(event.ranks);
+  return named.substr(named.find(' ') + 1);
+}
+
+Table event_table(const analysis::Series& series) {
+  std::size_t longest_name = 0;
+  for (const analysis::SignalSeries& signal : series.signals) {
+    longest_name = std::max(longest_name, signal.name.size());
+  }
+  return {.columns = {{"incident", true},
+                      {"step", true, 7},
+                      {"signal", false, longest_name},
+                      {"kind", false, 11},
+                      {"value", true, 9},
+                      {"expected", true, 9},
+                      {"limit", true, 9},
+                      {"action", false, 7},
+                      {series.ranks() > 1 ? "ranks" : ""}}};
+}
+
+void add_event(Table& table, const analysis::Replay& replay, std::size_t incident,
+               std::size_t event) {
+  const analysis::LoggedEvent& logged = replay.events[event];
+  const Event& what = logged.event;
+  std::string last_cell = table.columns.back().title.empty() ? "" : rank_list(what) + "  ";
+  if (what.since_batch != what.batch) last_cell += fmt::format("since step {}", what.since_batch);
+  table.rows.push_back(
+      {event == replay.incidents[incident].first ? std::to_string(incident + 1) : "",
+       std::to_string(what.batch), what.signal, std::string(to_string(what.kind)),
+       short_number(what.value), number_or_dash(what.expected), number_or_dash(what.limit),
+       std::string(to_string(what.action)), last_cell});
+  if (is_first_stop(replay, incident, event)) {
+    table.rows.push_back({"", "", "The guard would have stopped here: " + logged.stop_reason});
+  }
+}
+
+void add_incident(Table& table, const analysis::Replay& replay, std::size_t incident, bool all) {
+  constexpr std::size_t most_shown = 8;
+  constexpr std::size_t start_shown = 4;
+  const analysis::Incident& group = replay.incidents[incident];
+  all = all || group.last - group.first < most_shown;
+  std::size_t left_out = 0;
+  for (std::size_t i = group.first; i <= group.last; ++i) {
+    if (!all && i >= group.first + start_shown && i != group.worst && i != group.last &&
+        !is_first_stop(replay, incident, i)) {
+      ++left_out;
+      continue;
+    }
+    if (left_out > 0) {
+      table.rows.push_back({"", "", fmt::format("... {} more (--all shows them)", left_out)});
+    }
+    left_out = 0;
+    add_event(table, replay, incident, i);
+  }
+}
+
+std::string replay_summary(const analysis::Series& series, const analysis::Replay& replay) {
+  std::string text = counted(series.rows(), "step");
+  if (series.ranks() > 1) text += fmt::format(" on {} ranks", series.ranks());
+  if (!series.restarts.empty()) text += " with " + counted(series.restarts.size(), "restart");
+  if (replay.events.empty()) return text + ": no events.";
+
+  std::map<Action, std::size_t> rows_by_action;
+  Action strongest = Action::observe;
+  for (std::size_t i = 0; i < replay.events.size(); ++i) {
+    strongest = std::max(strongest, replay.events[i].event.action);
+    if (i + 1 < replay.events.size() && replay.events[i + 1].row == replay.events[i].row) continue;
+    ++rows_by_action[std::exchange(strongest, Action::observe)];
+  }
+  std::vector<std::string> actions;
+  for (const auto& [action, rows] : rows_by_action) {
+    actions.insert(actions.begin(), fmt::format("{} {}", to_string(action), with_commas(rows)));
+  }
+  const std::size_t flagged = replay.flagged_rows();
+  return fmt::format("{}: {} flagged ({:.1f} per 10,000) in {}. Actions: {}.", text,
+                     with_commas(flagged),
+                     1e4 * static_cast<double>(flagged) / static_cast<double>(series.rows()),
+                     counted(replay.incidents.size(), "incident"), fmt::join(actions, ", "));
+}
+
+}  // namespace spikeguard::cli

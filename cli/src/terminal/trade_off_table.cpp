@@ -1,0 +1,103 @@
+#include "terminal/trade_off_table.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include <fmt/format.h>
+
+#include "analysis/choose.hpp"
+#include "terminal/output.hpp"
+
+namespace spikeguard::cli {
+namespace {
+
+using analysis::Setting;
+using analysis::SignalTuning;
+
+std::string spike_size(const Setting& setting) {
+  std::string text = fmt::format("{:.3g}", setting.spike);
+  // Around zero, a share of the level means nothing.
+  if (setting.spike_share < 100) text += fmt::format(" ({:.1f}%)", 100 * setting.spike_share);
+  return text;
+}
+
+Cells setting_cells(const SignalTuning& signal, std::size_t index) {
+  const Setting& setting = signal.settings[index];
+  Cells cells = {std::to_string(setting.window), fmt::format("{:g}", setting.threshold),
+                 spike_size(setting),
+                 fmt::format("{:.1f}", alarm_rate(setting.fitted_alarms, signal.fitted_steps)),
+                 fmt::format("{:.1f}", alarm_rate(setting.held_out_alarms, signal.held_out_steps))};
+  if (!setting.caught.empty()) {
+    cells.push_back(
+        fmt::format("{} of {}", std::ranges::count(setting.caught, true), setting.caught.size()));
+  }
+  cells.emplace_back(index == signal.chosen ? "<- chosen" : index == signal.before ? "(before)" : "");
+  return cells;
+}
+
+// The settings of the chosen window whose thresholds are nearest to some multiples of the chosen.
+std::set<std::size_t> around_the_choice(const SignalTuning& signal) {
+  const Setting& chosen = signal.settings[signal.chosen];
+  std::set<std::size_t> indices;
+  for (const double factor : {0.33, 0.5, 0.67, 0.85, 1.0, 1.2, 1.5, 2.0, 4.0}) {
+    const auto distance = [&](const Setting& setting) {
+      return std::pair(setting.window != chosen.window,
+                       std::abs(std::log(setting.threshold / (factor * chosen.threshold))));
+    };
+    const auto nearest = std::ranges::min_element(signal.settings, {}, distance);
+    indices.insert(static_cast<std::size_t>(nearest - signal.settings.begin()));
+  }
+  return indices;
+}
+
+}  // namespace
+
+double alarm_rate(double alarms, std::size_t steps) {
+  return 1e4 * alarms / static_cast<double>(steps);
+}
+
+Table trade_off_table(const SignalTuning& signal) {
+  constexpr std::size_t most_windows = 8;
+  const Setting& chosen = signal.settings[signal.chosen];
+  Table table{.columns = {{"window", true},
+                          {"threshold", true},
+                          {"smallest spike", true},
+                          {"alarms/10k fitted", true},
+                          {"held out", true}}};
+  if (!chosen.caught.empty()) table.columns.push_back({"faults caught", true});
+  table.columns.emplace_back();
+
+  std::set<std::size_t> near = around_the_choice(signal);
+  std::set<std::size_t> others;
+  (signal.settings[signal.before].window == chosen.window ? near : others).insert(signal.before);
+  std::set<int> windows;
+  for (const Setting& setting : signal.settings) windows.insert(setting.window);
+  windows.erase(chosen.window);
+  // Where the choice stayed put, the windows were not compared.
+  if (analysis::allowed_alarms(signal, signal.fitted_steps + signal.held_out_steps) >= 1) {
+    std::size_t place = 0;
+    for (const int window : windows) {
+      if (place++ % (1 + windows.size() / most_windows) != 0) continue;
+      others.insert(analysis::best_with_window(signal, window));
+    }
+  }
+  for (const std::size_t index : near) table.rows.push_back(setting_cells(signal, index));
+  if (!others.empty()) table.rows.push_back({"other windows:"});
+  for (const std::size_t index : others) table.rows.push_back(setting_cells(signal, index));
+  return table;
+}
+
+std::string choice_summary(const SignalTuning& signal) {
+  const Setting& chosen = signal.settings[signal.chosen];
+  const std::string choice = fmt::format("window {}, threshold {:g}. It detects spikes from {} on",
+                                         chosen.window, chosen.threshold, spike_size(chosen));
+  const bool checked = signal.evidence == analysis::Evidence::confirmed;
+  const double alarms = chosen.held_out_alarms + (checked ? 0 : chosen.fitted_alarms);
+  const std::size_t steps = signal.held_out_steps + (checked ? 0 : signal.fitted_steps);
+  return fmt::format("{}, with {:.1f} false alarms per 10,000 (budget {:.3g}) in the {} {}.", choice,
+                     alarm_rate(alarms, steps), signal.budget, with_commas(steps),
+                     checked ? "steps that it was not fitted on" : "steps that it was chosen on");
+}
+
+}  // namespace spikeguard::cli
