@@ -111,23 +111,6 @@ std::string add_flags(CLI::App& app, cli::ReplayCommand& command) {
          "  spikeguard replay slurm-1234.out --follow --fail-on-event\n";
 }
 
-std::string add_flags(CLI::App& app, cli::ReportCommand& command) {
-  app.add_option("LOG", command.log, log_help)->required()->type_name("");
-  app.add_option("-o,--out", command.out, "The page to write (default report.html)")
-      ->type_name("FILE");
-  app.add_option("--excluded", command.excluded, "Exclusions to mark (default: the run's own)")
-      ->type_name("PATH");
-  app.add_option("--max-alarms", command.max_alarms,
-                 "The trade-off's budget of false alarms per 10,000 steps (default 5)")
-      ->type_name("X");
-  app.add_flag("--no-tuning", command.no_tuning, "Leave the trade-off out");
-  app.add_option("--plotly", command.plotly, "A plotly.min.js to use in place of the built-in one")
-      ->type_name("FILE");
-  add_read_flags(app, command.read);
-  command.guard.add_to(app);
-  return "  spikeguard report run --out run.html\n";
-}
-
 std::string add_flags(CLI::App& app, cli::ConvertCommand& command) {
   app.add_option("LOG", command.log, log_help)->required()->type_name("");
   add_read_flags(app, command.read);
@@ -150,11 +133,14 @@ std::string add_flags(CLI::App& app, cli::ExcludeCommand& command) {
   const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
     return app.add_option(name, value, help)->type_name(type)->group("Importing from Lightning");
   };
-  CLI::Option* file = add("--from-lightning", command.from_lightning, "FILE",
+  CLI::Option* file = add("--from-lightning", command.lightning.file, "FILE",
                           "The skip_batches.json that SpikeDetection wrote");
-  file->needs(add("--epoch", command.epoch, "N", "The epoch that it was written in, from 0"));
-  file->needs(add("--accumulate", command.accumulate, "N", "The accumulate_grad_batches"));
-  add("--epoch-length", command.epoch_length, "N", "len(train_dataloader), after epoch 0")
+  for (CLI::Option* needed :
+       {add("--epoch", command.lightning.epoch, "N", "The epoch that it was written in, from 0"),
+        add("--accumulate", command.lightning.accumulate, "N", "The accumulate_grad_batches")}) {
+    file->needs(needed->needs(file));
+  }
+  add("--epoch-length", command.lightning.epoch_length, "N", "len(train_dataloader), after epoch 0")
       ->needs(file);
   return "The run must not be live. It leaves the batches out when it is started again.\n"
          "\n"
@@ -182,7 +168,6 @@ int parse_and_run(std::vector<std::string> arguments) {
   };
   add("tune", cli::TuneCommand{}, "Choose a window and a threshold from past logs");
   add("replay", cli::ReplayCommand{}, "Show what the guard would have done in a logged run");
-  add("report", cli::ReportCommand{}, "Draw a run as one HTML file that works offline");
   add("convert", cli::ConvertCommand{}, "Print a log as CSV: step,loss,grad_norm");
   add("inspect", cli::InspectCommand{}, "Show which batches a run excluded, and why");
   add("exclude", cli::ExcludeCommand{}, "Exclude batches by hand");

@@ -9,8 +9,6 @@
 namespace spikeguard::analysis {
 namespace {
 
-constexpr int output_version = 1;
-
 Json setting_json(const Setting& setting) {
   return {{"window", setting.window},
           {"threshold", setting.threshold},

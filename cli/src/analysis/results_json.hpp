@@ -8,6 +8,9 @@
 
 namespace spikeguard::analysis {
 
+/// The `version` of all JSON that the commands print.
+inline constexpr int output_version = 1;
+
 /// The objects that `replay --json` and `tune --json` print; docs/commands.md lists their fields.
 Json event_json(const LoggedEvent& logged);
 Json incident_json(const Incident& incident, const Replay& replay);

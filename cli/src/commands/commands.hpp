@@ -1,11 +1,11 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "analysis/tune.hpp"
+#include "commands/lightning_import.hpp"
 #include "flags/guard_flags.hpp"
 #include "logs/log_reader.hpp"
 
@@ -70,10 +70,7 @@ struct ExcludeCommand {
   std::string path;
   std::vector<std::string> ranges;
   std::string note;
-  std::optional<std::string> from_lightning;
-  std::int64_t epoch = 0;
-  std::int64_t accumulate = 1;
-  std::optional<std::int64_t> epoch_length;
+  LightningImport lightning;
 
   int run() const;
 };

@@ -22,9 +22,6 @@ bool is_first_stop(const analysis::Replay& replay, std::size_t incident, std::si
   return true;
 }
 
-// Before a detector is warm it has no limit, and before its first value no expectation.
-std::string number_or_dash(double value) { return std::isfinite(value) ? short_number(value) : "-"; }
-
 }  // namespace
 
 std::string rank_list(const Event& event) {

@@ -31,6 +31,8 @@ std::string short_number(double value) {
   return std::isnan(value) ? "nan" : fmt::format("{:.4g}", value);
 }
 
+std::string number_or_dash(double value) { return std::isfinite(value) ? short_number(value) : "-"; }
+
 std::string with_commas(std::uint64_t count) {
   std::string digits = std::to_string(count);
   for (std::size_t at = digits.size(); at > 3; at -= 3) digits.insert(at - 3, ",");

@@ -17,6 +17,8 @@ void note(std::string_view line);
 
 /// Four significant digits.
 std::string short_number(double value);
+/// The same, or "-" where a detector had no expectation or limit yet.
+std::string number_or_dash(double value);
 /// "12,345".
 std::string with_commas(std::uint64_t count);
 /// "1 step", "12,345 steps".
