@@ -28,4 +28,12 @@ if(SPIKEGUARD_TESTS)
   add_subdirectory(tests)
 endif()
 
+# What scripts/run puts on the path.
+add_custom_target(spikeguard_programs)
+foreach(program spikeguard_command spikeguard_python spikeguard_train)
+  if(TARGET ${program})
+    add_dependencies(spikeguard_programs ${program})
+  endif()
+endforeach()
+
 include(cmake/Install.cmake)

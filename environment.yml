@@ -1,6 +1,7 @@
 # Everything that builds, tests and lints spikeguard. scripts/setup creates it in .env/conda.
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
   - python=3.13
   - pip
@@ -29,7 +30,10 @@ dependencies:
   - mpi4py
   - plotly
   - pytest
-  - clang
-  - clang-tools
+  - pytest-xdist
+  - selenium
+  - clang=22 # clang-tidy reads its headers
+  - clang-tools=22
+  - shellcheck
   - ruff
   - mypy

@@ -4,7 +4,9 @@ find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS unit_test_framework)
 function(spikeguard_test_program name)
   file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
   add_executable(${name} ${sources})
-  spikeguard_glue_target(${name})
+  spikeguard_target(${name})
+  # Test code takes far longer to optimise than to run.
+  target_compile_options(${name} PRIVATE -O0)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_compile_definitions(${name} PRIVATE
@@ -21,7 +23,7 @@ function(spikeguard_mpi_test name ranks target)
 endfunction()
 
 add_library(spikeguard_test_main OBJECT support/main.cpp)
-spikeguard_glue_target(spikeguard_test_main)
+spikeguard_target(spikeguard_test_main)
 target_link_libraries(spikeguard_test_main PUBLIC Boost::unit_test_framework)
 
 # Each folder with a CMakeLists.txt is a suite, and returns early where its part is not built.

@@ -30,7 +30,7 @@ def kill_job(launcher):
 def mpirun():
     """mpirun(ranks, *command, timeout=120, **popen_options) returns a CompletedProcess of text."""
     if shutil.which("mpirun") is None:
-        pytest.skip("mpirun is not on the path")
+        pytest.fail("mpirun is not on the path; scripts/test puts it there")
 
     def run(ranks, *command, timeout=120, **popen_options):
         arguments = ["mpirun", "-n", str(ranks), *map(str, command)]
@@ -64,7 +64,7 @@ def test_program():
     def find(name):
         path = Path(os.environ.get("SPIKEGUARD_BUILD", ROOT / "build")) / "tests" / name
         if not path.is_file():
-            pytest.skip(f"{path} has not been built")
+            pytest.fail(f"{path} has not been built; scripts/test builds it")
         return str(path)
 
     return find

@@ -15,8 +15,12 @@ void throw_failure(int code, const char* call) {
   std::array<char, MPI_MAX_ERROR_STRING> text{};
   int length = 0;
   const bool known = MPI_Error_string(code, text.data(), &length) == MPI_SUCCESS;
-  throw Error(std::string(call) + " failed: " +
-              (known ? std::string(text.data(), length) : "code " + std::to_string(code)));
+  std::string cause = known ? std::string(text.data(), length) : "code " + std::to_string(code);
+  int kind = MPI_ERR_UNKNOWN;
+  if (MPI_Error_class(code, &kind) == MPI_SUCCESS && kind == MPI_ERR_TRUNCATE) {
+    cause += ". The ranks are not making the same calls in the same order";
+  }
+  throw Error(std::string(call) + " failed: " + cause);
 }
 
 void flush_output() {

@@ -1,10 +1,10 @@
 # shellcheck shell=bash
 # Puts the checkout's tools and programs on the path. Source it; it installs and prints nothing.
-root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd -P)
 
-conda_tool=$(type -P micromamba mamba conda | head -n 1 || true)
+conda_tool=$(type -P micromamba mamba conda "${MAMBA_EXE:-}" "${CONDA_EXE:-}" | sed -n 1p || true)
 if [ -z "${SPIKEGUARD_ROUTE:-}" ]; then
-  if [ -n "$conda_tool" ] || [ -d "$root/.env/conda" ]; then
+  if [ -d "$root/.env/conda" ] || { [ -n "$conda_tool" ] && [ ! -d "$root/.env/system" ]; }; then
     SPIKEGUARD_ROUTE=conda
   else
     SPIKEGUARD_ROUTE=system
@@ -14,11 +14,12 @@ prefix=$(realpath -m "$root/.env/$SPIKEGUARD_ROUTE")
 build=$root/.build/$SPIKEGUARD_ROUTE
 
 if [ "$SPIKEGUARD_ROUTE" = conda ]; then
-  export CXX=$prefix/bin/$(uname -m)-conda-linux-gnu-g++
-  export CC=$prefix/bin/$(uname -m)-conda-linux-gnu-gcc
-  export CMAKE_PREFIX_PATH=$prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
+  CC=$prefix/bin/$(uname -m)-conda-linux-gnu-gcc
+  CXX=$prefix/bin/$(uname -m)-conda-linux-gnu-g++
+  export CC CXX CMAKE_PREFIX_PATH=$prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
 fi
 export SPIKEGUARD_ROUTE SPIKEGUARD_BUILD=$build
+export SPIKEGUARD_TENSORBOARD_PYTHON=$root/.env/tensorboard/bin/python
 export PATH=$build/bin:$prefix/bin:$PATH
 export PYTHONPATH=$build/python${PYTHONPATH:+:$PYTHONPATH}
 export CCACHE_DIR=${CCACHE_DIR:-$root/.env/ccache} CCACHE_BASEDIR=$root

@@ -3,6 +3,7 @@ if(NOT SPIKEGUARD_HAS_MPI)
 endif()
 
 spikeguard_test_program(mpi_tests *_test.cpp)
+target_include_directories(mpi_tests PRIVATE ${PROJECT_SOURCE_DIR}/mpi/src)
 target_link_libraries(mpi_tests PRIVATE spikeguard_mpi spikeguard_test_main)
 foreach(ranks 1 2 4)
   spikeguard_mpi_test(mpi_on_${ranks} ${ranks} mpi_tests)

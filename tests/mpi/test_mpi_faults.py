@@ -1,5 +1,6 @@
 """Jobs that stall, lose a rank or own MPI themselves, under the real launcher."""
 
+import re
 import socket
 import subprocess
 
@@ -36,8 +37,10 @@ def test_a_stalled_rank_is_named_once_with_its_host(
 
 
 def test_ranks_in_different_collectives_are_told_so(mpirun, program):
-    report = only_report(mpirun(2, program, "mismatch", "sum_floats", 1))
-    assert "rank 0 in sum_floats; rank 1 in broadcast" in report
+    job = mpirun(2, program, "mismatch", "sum_floats", 1)
+    assert job.returncode != 0
+    # MPI either pairs the two calls' messages, or leaves both waiting until the deadline.
+    assert re.search("not making the same calls|rank 0 in sum_floats; rank 1 in", job.stderr)
 
 
 def test_the_deadline_covers_construction(mpirun, program):
