@@ -1,0 +1,2 @@
+spikeguard_test_program(run_log_driver run_log_driver.cpp)
+target_link_libraries(run_log_driver PRIVATE spikeguard_internals)
