@@ -68,6 +68,12 @@ BOOST_AUTO_TEST_CASE(a_person_may_write_the_least) {
              R"({"type":"rollback","first":3,"last":5,"to_batch":3,"attempt":1,"batch":5})");
 }
 
+BOOST_AUTO_TEST_CASE(a_line_that_went_through_a_data_frame_loads) {
+  const auto skip = parse_line(R"({"type":"skip","seed":null,"batch":9.0,"ranks":[1.0]})");
+  BOOST_TEST(dump_json(line_to_json(skip)) ==
+             R"({"type":"skip","batch":9,"epoch":0,"batch_in_epoch":0,"ranks":[1]})");
+}
+
 BOOST_AUTO_TEST_CASE(a_bad_line_is_refused_by_field) {
   for (const auto& bad : std::initializer_list<std::pair<std::string_view, std::string_view>>{
            {R"([9])", "expected a JSON object"},
@@ -81,6 +87,7 @@ BOOST_AUTO_TEST_CASE(a_bad_line_is_refused_by_field) {
            {R"({"type":"skip","batch":9,"reason":"luck"})", "there are spike, non_finite"},
            {R"({"type":"skip","batch":9,"value":"big"})", "value is \"big\""},
            {R"({"type":"skip","batch":9,"ranks":[4294967296]})", "ranks is"},
+           {R"({"type":"skip","batch":9,"ranks":[0.5]})", "ranks is"},
            {R"({"type":"skip","batch":9,"rank_count":0})", "rank_count is 0"},
            {R"({"type":"skip","batch":9,"flags":[1]})", "flags is"},
            {R"({"type":"skip","batch":9,"flags":[{"signal":"loss"}]})", "flags.value is missing"},

@@ -39,8 +39,8 @@ void put_event_fields(Json& json, const Event& event, Action usual) {
 }
 
 bool is_rank_number(const Json& value) {
-  return value.is_number_integer() && value.get<std::int64_t>() >= 0 &&
-         value.get<std::int64_t>() <= std::numeric_limits<int>::max();
+  const double rank = value.is_number() ? value.get<double>() : -1;
+  return rank >= 0 && rank <= std::numeric_limits<int>::max() && rank == std::trunc(rank);
 }
 
 Event get_event_fields(const Fields& fields, std::int64_t batch, Action usual) {
