@@ -25,8 +25,7 @@ PYTHON = Path(
 
 @pytest.fixture
 def driver(test_program):
-    if not PYTHON.is_file():
-        pytest.skip(f"there is no Python with TensorBoard at {PYTHON}")
+    assert PYTHON.is_file(), "run scripts/test once, or set SPIKEGUARD_TENSORBOARD_PYTHON"
     return test_program("run_log_driver")
 
 
