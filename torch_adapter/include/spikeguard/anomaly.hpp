@@ -35,6 +35,8 @@ struct Finding {
   std::string module;
   /// Whether `op` ran in `module`. If not, it ran after it; or before any, where that is empty.
   bool exact = false;
+  /// Inside a NamedScope, the module within it that ran last, if any did.
+  std::string after;
   /// The input, parameter, buffer or output, such as "batch.audio[1]".
   std::string key;
   /// Which of the operator's or node's outputs, counted from 0.
