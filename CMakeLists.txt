@@ -36,4 +36,7 @@ foreach(program spikeguard_command spikeguard_python spikeguard_train)
   endif()
 endforeach()
 
-include(cmake/Install.cmake)
+# A wheel has its own layout.
+if(SPIKEGUARD_INSTALL AND NOT SKBUILD)
+  include(cmake/Install.cmake)
+endif()

@@ -1,4 +1,4 @@
-# Defines spikeguard::libtorch, and sets SPIKEGUARD_LIBTORCH_FOUND. It is installed with the package.
+# Finds LibTorch, for this build and for the installed package.
 #
 # A project that has called find_package(Torch) gets that LibTorch. Otherwise this looks in
 # Torch_ROOT, Torch_DIR and CMAKE_PREFIX_PATH, then asks Python. It does not run Torch's own package
@@ -27,7 +27,6 @@ function(spikeguard_find_libtorch)
 endfunction()
 
 function(spikeguard_import_libtorch folder)
-  add_library(spikeguard::libtorch INTERFACE IMPORTED GLOBAL)
   # conda's site-packages/torch holds links to the libraries, and none of their headers.
   file(REAL_PATH ${folder}/lib/libtorch_cpu.so library)
   cmake_path(GET library PARENT_PATH lib)
@@ -39,18 +38,28 @@ function(spikeguard_import_libtorch folder)
     ${lib}/libtorch_cpu.so ${lib}/libc10.so)
 endfunction()
 
-if(NOT TARGET spikeguard::libtorch AND TARGET torch)
-  add_library(spikeguard::libtorch INTERFACE IMPORTED GLOBAL)
-  target_link_libraries(spikeguard::libtorch INTERFACE torch)
-elseif(NOT TARGET spikeguard::libtorch)
-  spikeguard_find_libtorch()
-  if(EXISTS ${SPIKEGUARD_LIBTORCH}/lib/libtorch_cpu.so)
-    message(STATUS "spikeguard: LibTorch is in ${SPIKEGUARD_LIBTORCH}")
-    spikeguard_import_libtorch(${SPIKEGUARD_LIBTORCH})
+# Defines spikeguard::libtorch, and sets `result` to its MAJOR.MINOR, or to "" if there is none.
+function(spikeguard_locate_libtorch result)
+  set(${result} "" PARENT_SCOPE)
+  if(TARGET torch AND Torch_DIR)
+    set(package_folder ${Torch_DIR})
+  else()
+    spikeguard_find_libtorch()
+    set(package_folder ${SPIKEGUARD_LIBTORCH}/share/cmake/Torch)
   endif()
-endif()
+  if(NOT EXISTS ${package_folder}/TorchConfigVersion.cmake)
+    return()
+  endif()
+  include(${package_folder}/TorchConfigVersion.cmake)
+  string(REGEX MATCH "^[0-9]+\\.[0-9]+" version ${PACKAGE_VERSION})
+  set(${result} ${version} PARENT_SCOPE)
 
-set(SPIKEGUARD_LIBTORCH_FOUND OFF)
-if(TARGET spikeguard::libtorch)
-  set(SPIKEGUARD_LIBTORCH_FOUND ON)
-endif()
+  if(NOT TARGET spikeguard::libtorch)
+    add_library(spikeguard::libtorch INTERFACE IMPORTED GLOBAL)
+    if(TARGET torch AND Torch_DIR)
+      target_link_libraries(spikeguard::libtorch INTERFACE torch)
+    else()
+      spikeguard_import_libtorch(${SPIKEGUARD_LIBTORCH})
+    endif()
+  endif()
+endfunction()

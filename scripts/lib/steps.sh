@@ -142,6 +142,14 @@ set_up() {
   compile "$build" "$@"
 }
 
+# Settings for an mpirun that stays on this host.
+use_one_host() {
+  set -a
+  # shellcheck source=/dev/null
+  source "$root/scripts/lib/one_host.env"
+  set +a
+}
+
 # run_each VERB NAME...: calls each function VERB_NAME, and fails at the end if one did.
 run_each() {
   local name started status failed=()

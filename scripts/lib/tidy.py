@@ -35,7 +35,7 @@ def choose_units(build: Path, sources: set[Path]) -> list[Path]:
 def is_clean(build: Path, unit: Path) -> bool:
     folders = "|".join(path.name for path in ROOT.glob("[a-z]*/"))
     root = re.sub(r"[][\\.^$*+?(){}|]", r"\\\g<0>", str(ROOT))
-    command = ["clang-tidy", "--quiet", f"-p={build}", f"--config-file={ROOT}/.clang-tidy"]
+    command = ["clang-tidy", "--quiet", f"-p={build}"]
     command += [f"--header-filter=^{root}/({folders})/", "--extra-arg=-Wno-unknown-warning-option"]
     result = subprocess.run([*command, str(unit)], capture_output=True, text=True, check=False)
     if result.returncode != 0:
