@@ -18,7 +18,11 @@ target_link_libraries(spikeguard_analysis PUBLIC spikeguard_internals)
 
 # The whole command, behind run_command.hpp.
 file(GLOB sources CONFIGURE_DEPENDS src/commands/*.cpp src/report/*.cpp src/terminal/*.cpp)
-add_library(spikeguard_commands STATIC src/run_command.cpp ${sources})
+list(FILTER sources EXCLUDE REGEX "/assets\\.cpp$")
+include(src/report/Report.cmake)
+spikeguard_embed_report(spikeguard_assets)
+add_library(spikeguard_commands STATIC
+  src/run_command.cpp ${sources} $<TARGET_OBJECTS:spikeguard_assets>)
 spikeguard_glue_target(spikeguard_commands)
 set_target_properties(spikeguard_commands PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 # CLI11 is slow to compile, and slower to optimize.

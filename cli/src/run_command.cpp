@@ -73,7 +73,7 @@ std::string add_flags(CLI::App& app, cli::TuneCommand& command) {
   app.add_option("--ranks", request.ranks, "The rank count of the run to come (default: the log's)")
       ->type_name("N");
   app.add_flag("--count-excluded", command.count_excluded,
-               "Take the batches that a guarded run excluded for healthy, not for faults");
+               "Count the batches that a guarded run skipped as false alarms, not as faults");
   add_repeated(app, "--windows", request.windows, "The windows to try (default 32 to 2048)")
       ->delimiter(',')
       ->type_name("N,N");
@@ -96,9 +96,10 @@ std::string add_flags(CLI::App& app, cli::ReplayCommand& command) {
   app.add_option("LOG", command.log, log_help)->required()->type_name("");
   app.add_flag("--json", command.json, "Print JSON; with --follow, one event per line");
   app.add_flag("--all", command.all, "Show every event of a long incident");
-  CLI::Option* follow =
-      app.add_flag("-f,--follow", command.follow, "Keep watching the log as it grows, until Ctrl-C");
-  app.add_option("--idle-timeout", command.idle_timeout, "Stop following after so long with no step")
+  CLI::Option* follow = app.add_flag("-f,--follow", command.follow,
+                                     "Keep watching the log as it grows, until Ctrl-C");
+  app.add_option("--idle-timeout", command.idle_timeout,
+                 "Stop following after so long with no step")
       ->type_name("SECONDS")
       ->needs(follow);
   app.add_flag("--fail-on-event", command.fail_on_event,
@@ -109,6 +110,23 @@ std::string add_flags(CLI::App& app, cli::ReplayCommand& command) {
          "\n"
          "  spikeguard replay my.log --threshold 8\n"
          "  spikeguard replay slurm-1234.out --follow --fail-on-event\n";
+}
+
+std::string add_flags(CLI::App& app, cli::ReportCommand& command) {
+  app.add_option("LOG", command.log, log_help)->required()->type_name("");
+  app.add_option("-o,--out", command.out, "The page to write (default report.html)")
+      ->type_name("FILE");
+  app.add_option("--excluded", command.excluded, "Exclusions to mark (default: the run's own)")
+      ->type_name("PATH");
+  app.add_option("--max-alarms", command.max_alarms,
+                 "The trade-off's budget of false alarms per 10,000 steps (default 5)")
+      ->type_name("X");
+  app.add_flag("--no-tuning", command.no_tuning, "Leave the trade-off out");
+  app.add_option("--plotly", command.plotly, "A plotly.min.js to use in place of the built-in one")
+      ->type_name("FILE");
+  add_read_flags(app, command.read);
+  command.guard.add_to(app);
+  return "  spikeguard report run --out run.html\n";
 }
 
 std::string add_flags(CLI::App& app, cli::ConvertCommand& command) {
@@ -168,6 +186,7 @@ int parse_and_run(std::vector<std::string> arguments) {
   };
   add("tune", cli::TuneCommand{}, "Choose a window and a threshold from past logs");
   add("replay", cli::ReplayCommand{}, "Show what the guard would have done in a logged run");
+  add("report", cli::ReportCommand{}, "Draw a run as one HTML file that works offline");
   add("convert", cli::ConvertCommand{}, "Print a log as CSV: step,loss,grad_norm");
   add("inspect", cli::InspectCommand{}, "Show which batches a run excluded, and why");
   add("exclude", cli::ExcludeCommand{}, "Exclude batches by hand");

@@ -24,28 +24,37 @@ KnownFaults::KnownFaults(std::span<const Series> logs) : logs_(logs) {
   }
 }
 
-void KnownFaults::set_aside(std::size_t log, std::size_t row) {
-  constexpr std::size_t recovery_rows = 20;
-  const std::size_t end = std::min(row + 1 + recovery_rows, logs_[log].rows());
-  for (; row < end; ++row) healthy_[log][row] = false;
+std::vector<std::size_t> KnownFaults::rows_with(std::size_t log, BatchRange steps) const {
+  const Series& series = logs_[log];
+  std::vector<std::size_t> rows;
+  // Between two restarts, the steps are in order.
+  for (std::size_t part = 0; part <= series.restarts.size(); ++part) {
+    const std::size_t begin = part > 0 ? series.restarts[part - 1] : 0;
+    const std::size_t end = part < series.restarts.size() ? series.restarts[part] : series.rows();
+    const std::int64_t* all = series.steps.data();
+    auto row =
+        static_cast<std::size_t>(std::lower_bound(all + begin, all + end, steps.first) - all);
+    for (; row < end && all[row] <= steps.last; ++row) rows.push_back(row);
+  }
+  return rows;
 }
 
 bool KnownFaults::add(const BadSteps& bad) {
-  const std::size_t count_before = faults_.size();
+  const std::size_t recovery_rows = bad.source == BadSteps::Source::user ? 20 : 0;
+  bool found = false;
   for (std::size_t log = 0; log < logs_.size(); ++log) {
     if (bad.log.value_or(log) != log) continue;
-    std::vector<std::size_t> rows;
-    for (std::size_t row = 0; row < logs_[log].rows(); ++row) {
-      const std::int64_t step = logs_[log].steps[row];
-      if (step < bad.steps.first || step > bad.steps.last) continue;
-      rows.push_back(row);
-      set_aside(log, row);
+    std::vector<std::size_t> rows = rows_with(log, bad.steps);
+    for (const std::size_t row : rows) {
+      const std::size_t end = std::min(row + 1 + recovery_rows, logs_[log].rows());
+      for (std::size_t at = row; at < end; ++at) healthy_[log][at] = false;
     }
-    if (rows.empty()) continue;
-    faults_.push_back({log, bad.steps});
+    found = found || !rows.empty();
+    if (rows.empty() || bad.source == BadSteps::Source::ignored) continue;
+    faults_.push_back({log, bad.steps, bad.source});
     rows_.push_back(std::move(rows));
   }
-  return faults_.size() > count_before;
+  return found;
 }
 
 std::string name_range(BatchRange range) {

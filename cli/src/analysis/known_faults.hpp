@@ -25,7 +25,7 @@ class KnownFaults {
   bool is_healthy(std::size_t log, std::size_t row) const { return healthy_[log][row]; }
 
  private:
-  void set_aside(std::size_t log, std::size_t row);
+  std::vector<std::size_t> rows_with(std::size_t log, BatchRange steps) const;
 
   std::span<const Series> logs_;
   std::vector<BadSteps> faults_;

@@ -78,7 +78,7 @@ Json event_json(const LoggedEvent& logged) {
 
 Json incident_json(const Incident& incident, const Replay& replay) {
   const BatchRange steps = steps_of(incident, replay);
-  return {{"first_step", steps.first},    {"last_step", steps.last},
+  return {{"first_step", steps.first},     {"last_step", steps.last},
           {"first_event", incident.first}, {"last_event", incident.last},
           {"worst_event", incident.worst}, {"action", to_string(incident.action)}};
 }
@@ -92,9 +92,9 @@ Json replay_json(const Series& series, const Replay& replay) {
   for (const Incident& incident : replay.incidents) {
     incidents.push_back(incident_json(incident, replay));
   }
-  return {{"version", output_version},       {"rows", series.rows()},
-          {"ranks", series.ranks()},         {"signals", std::move(signals)},
-          {"restarts", series.restarts},     {"events", std::move(events)},
+  return {{"version", output_version},        {"rows", series.rows()},
+          {"ranks", series.ranks()},          {"signals", std::move(signals)},
+          {"restarts", series.restarts},      {"events", std::move(events)},
           {"incidents", std::move(incidents)}};
 }
 

@@ -28,11 +28,16 @@ struct Series {
   /// The rows at which the run went back to an earlier step, ascending.
   std::vector<std::size_t> restarts;
   std::vector<SignalSeries> signals;
+  /// The `steps` are batch indices, as in a guarded run's own log.
+  bool counts_batches = false;
 
   /// Sets `steps`, and `restarts` to where they go backwards.
   void set_steps(std::vector<std::int64_t> all_steps);
 
   std::size_t rows() const { return steps.size(); }
+  /// What a row is called.
+  const char* unit() const { return counts_batches ? "batch" : "step"; }
+  const char* units() const { return counts_batches ? "batches" : "steps"; }
   /// The rank count of the per-rank columns; 1 without any.
   int ranks() const;
   bool restarts_at(std::size_t row) const;

@@ -109,7 +109,8 @@ Setting Trial::run(const DetectorOptions& options) const {
     std::vector<double> margins;
     const std::vector<double> alarms = alarms_in(part, options, margins);
     for (std::size_t i = 0; i < part.healthy.size(); ++i) {
-      (i < part.fitted ? setting.fitted_alarms : setting.held_out_alarms) += alarms[part.healthy[i]];
+      (i < part.fitted ? setting.fitted_alarms : setting.held_out_alarms) +=
+          alarms[part.healthy[i]];
     }
     for (std::size_t fault = 0; fault < faults.size(); ++fault) {
       if (faults[fault].log != part.log) continue;

@@ -7,6 +7,7 @@
 
 #include "analysis/choose.hpp"
 #include "analysis/parallel.hpp"
+#include "analysis/recurrence.hpp"
 #include "analysis/tune_warnings.hpp"
 #include "detector/detector_options.hpp"
 #include "support/text.hpp"
@@ -49,8 +50,8 @@ void lay_out_settings(SignalTuning& signal, const TuneRequest& request,
       values_to_try(request.windows, {32, 64, 128, 256, 512, 1024, 2048}, present.window);
   const std::vector<double> thresholds = values_to_try(
       request.thresholds,
-      {1, 1.5, 2, 2.5, 3,  3.25, 3.5, 3.75, 4,  4.25, 4.5, 4.75, 5,  5.5, 6,  6.5, 7,  7.5,
-       8, 9,   10, 11, 12, 14,   16,  18,   20, 24,   28,  32,   40, 50,  64, 80,  100},
+      {1, 1.5, 2,  2.5, 3,  3.25, 3.5, 3.75, 4,  4.25, 4.5, 4.75, 5,  5.5, 6,  6.5, 7,  7.5,
+       8, 9,   10, 11,  12, 14,   16,  18,   20, 24,   28,  32,   40, 50,  64, 80,  100},
       present.threshold);
   for (const int window : windows) {
     for (const double threshold : thresholds) {
@@ -82,9 +83,9 @@ void presume_faults(std::span<const Series> logs, std::span<const Replay> before
   if (plain.size() > most_presumed) return;
   for (const BadSteps& bad : plain) {
     faults.add(bad);
-    tuning.warnings.push_back(fmt::format(
-        "The spike at {} stands far out of a short log, and is taken for a real fault.",
-        name_steps(bad, logs)));
+    tuning.warnings.push_back(
+        fmt::format("The spike at {} stands far out of a short log, and is taken for a real fault.",
+                    name_steps(bad, logs)));
   }
 }
 
@@ -100,22 +101,22 @@ std::vector<Trial> prepare_trials(std::span<const Series> logs, const KnownFault
   std::size_t most_steps = 0;
   for (const std::string& name : names) {
     if (signal_options(tuning.options, name).detector.rule != Rule::adaptive) {
-      throw InputError("Lightning's rule has no threshold to tune; leave that preset out");
+      throw NothingToTune("Lightning's rule has no threshold to tune; leave that preset out");
     }
     Trial trial(logs, faults, name, tuning.ranks);
     const std::size_t steps = trial.fitted_steps() + trial.held_out_steps();
     most_steps = std::max(most_steps, steps);
     if (steps >= fewest_steps) {
       trials.push_back(std::move(trial));
-    } else {
+    } else if (steps > 0) {
       tuning.warnings.push_back(
           fmt::format("{}: not tuned, with only {} healthy steps.", printable(name), steps));
     }
   }
   if (trials.empty()) {
-    throw InputError(fmt::format(
-        "the log is too short to tune on: it has {} healthy steps, and the least is {}", most_steps,
-        fewest_steps));
+    throw NothingToTune(
+        fmt::format("too few healthy steps to tune on: {} of the {} logged, where the least is {}",
+                    most_steps, tuning.rows, fewest_steps));
   }
   return trials;
 }
@@ -175,6 +176,21 @@ std::size_t count_replayed_alarms(std::span<const Series> logs, const KnownFault
 
 }  // namespace
 
+void add_excluded_as_bad(const Exclusions& exclusions, std::size_t log, TuneRequest& request) {
+  GuardOptions options = request.options;
+  for (std::size_t i = 0; i < exclusions.lines().size(); ++i) {
+    if (exclusions.is_superseded(i)) continue;
+    const ExclusionLine& line = exclusions.lines()[i];
+    const Event* event = std::holds_alternative<SkipLine>(line) ? event_of(line) : nullptr;
+    if (event == nullptr) {
+      request.bad.push_back({log, range_of(line), BadSteps::Source::ignored});
+    } else if (severity(*event) * signal_options(options, event->signal).detector.threshold >=
+               DetectorOptions{}.threshold) {
+      request.bad.push_back({log, range_of(line), BadSteps::Source::skipped});
+    }
+  }
+}
+
 bool is_caught(const Tuning& tuning, std::size_t fault) {
   return std::ranges::any_of(tuning.signals, [fault](const SignalTuning& signal) {
     return signal.settings[signal.chosen].caught[fault];
@@ -194,7 +210,7 @@ Tuning tune(std::span<const Series> logs, const TuneRequest& request) {
 
   KnownFaults faults(logs);
   for (const BadSteps& bad : request.bad) {
-    if (faults.add(bad) || bad.may_be_absent) continue;
+    if (faults.add(bad) || bad.source != BadSteps::Source::user) continue;
     throw InputError(fmt::format("no value is logged at the bad {}", name_steps(bad, logs)));
   }
   if (request.max_alarms > 0) presume_faults(logs, before, faults, tuning);

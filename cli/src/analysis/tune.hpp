@@ -9,17 +9,22 @@
 #include <vector>
 
 #include "analysis/series.hpp"
+#include "exclusions/exclusions.hpp"
 #include "spikeguard/options.hpp"
 
 namespace spikeguard::analysis {
 
-/// Steps at which a run is known to have gone wrong. They are to be caught, and are no false alarms.
+/// Steps at which a run is known to have gone wrong. They are to be caught, and are no false
+/// alarms.
 struct BadSteps {
   /// Which of the logs; empty for each that has those steps.
   std::optional<std::size_t> log;
   BatchRange steps;
-  /// It is no error if the log has none of these steps, as with a run's excluded batches.
-  bool may_be_absent = false;
+  enum class Source {
+    user,     ///< the log must have them, and the run needs some steps to recover
+    skipped,  ///< a guard refused the batch, so it did no harm
+    ignored,  ///< excluded for another reason: no false alarms, but nothing to catch either
+  } source = Source::user;
 };
 
 struct TuneRequest {
@@ -90,9 +95,19 @@ struct Tuning {
   std::vector<std::string> warnings;
 };
 
+/// The logs and options are sound, but leave nothing to search.
+class NothingToTune : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+/// Takes the batches that a run skipped for that log's real faults, unless only a threshold below
+/// the default one in `request.options` flagged them.
+void add_excluded_as_bad(const Exclusions& exclusions, std::size_t log, TuneRequest& request);
+
 /// Finds, for each signal, the window and threshold that detect the smallest spike within the
 /// budget; docs/tuning.md gives the method. The result does not depend on the number of threads.
-/// Throws InputError for a bad request, or for logs with too few values to try anything on.
+/// Throws InputError for a bad request, and NothingToTune for too few values or Lightning's rule.
 Tuning tune(std::span<const Series> logs, const TuneRequest& request);
 
 /// Whether the chosen setting of any signal flags `tuning.bad[fault]`.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <vector>
 
 #include <fmt/format.h>
@@ -25,12 +26,14 @@ std::string evidence_warning(const SignalTuning& signal) {
   std::string text = "no log is long enough to show that there will be no false alarm at all.";
   if (signal.budget > 0) {
     text = fmt::format(
-        "the log is too short to tell. It has {} healthy steps, and a check of {:.3g} false alarms "
-        "per 10,000 takes about {:.0f}.",
-        steps, signal.budget, 100 * std::ceil(1e2 / signal.budget / held_out_share));
+        "the log is too short to tell: a budget of {:.3g} false alarms per 10,000 takes about "
+        "{:.0f} healthy steps to check, and it has {}.",
+        signal.budget, 100 * std::ceil(1e2 / signal.budget / held_out_share), steps);
   }
   if (allowed_alarms(signal, steps) >= 1) return text + " The choice was fitted on all steps.";
-  return text + " The choice is the quiet setting nearest to the present one.";
+  return text +
+         " So the present setting stays, unless it raises false alarms or misses a known fault "
+         "here.";
 }
 
 // The incidents that the options before tuning find in the signal's healthy rows, worst first.
@@ -51,9 +54,23 @@ std::vector<std::string> worst_outliers(const std::string& signal, std::span<con
   std::ranges::stable_sort(found, {}, &std::pair<double, BadSteps>::first);
   std::vector<std::string> names;
   for (std::size_t i = 0; i < std::min<std::size_t>(found.size(), 5); ++i) {
-    names.push_back(name_steps(found[i].second, logs));
+    const BadSteps& bad = found[i].second;
+    names.push_back((logs.size() > 1 ? printable(logs[*bad.log].name) + ":" : "") +
+                    name_range(bad.steps));
   }
   return names;
+}
+
+// Signals that have the same weakness share a sentence.
+void warn_of_weak_evidence(Tuning& tuning) {
+  std::map<std::string, std::vector<std::string>> signals_by_text;
+  for (const SignalTuning& signal : tuning.signals) {
+    if (signal.evidence == Evidence::confirmed) continue;
+    signals_by_text[evidence_warning(signal)].push_back(printable(signal.signal));
+  }
+  for (const auto& [text, signals] : signals_by_text) {
+    tuning.warnings.push_back(fmt::format("{}: {}", fmt::join(signals, ", "), text));
+  }
 }
 
 void warn_of_missed_faults(Tuning& tuning, std::span<const Series> logs) {
@@ -61,9 +78,9 @@ void warn_of_missed_faults(Tuning& tuning, std::span<const Series> logs) {
   std::size_t missed = 0;
   for (std::size_t fault = 0; fault < tuning.bad.size(); ++fault) {
     if (is_caught(tuning, fault) || ++missed > most_named) continue;
-    tuning.warnings.push_back(fmt::format(
-        "The fault at {} is missed: no setting within the budget flags it.",
-        name_steps(tuning.bad[fault], logs)));
+    tuning.warnings.push_back(
+        fmt::format("The fault at {} is missed: no setting within the budget flags it.",
+                    name_steps(tuning.bad[fault], logs)));
   }
   if (missed > most_named) {
     tuning.warnings.push_back(fmt::format("{} more faults are missed.", missed - most_named));
@@ -73,8 +90,10 @@ void warn_of_missed_faults(Tuning& tuning, std::span<const Series> logs) {
 }  // namespace
 
 std::string name_steps(const BadSteps& bad, std::span<const Series> logs) {
-  std::string text = (bad.steps.first == bad.steps.last ? "step " : "steps ") + name_range(bad.steps);
-  if (bad.log && logs.size() > 1) text += " of " + printable(logs[*bad.log].name);
+  const Series& log = logs[bad.log.value_or(0)];
+  std::string text = fmt::format(
+      "{} {}", bad.steps.first == bad.steps.last ? log.unit() : log.units(), name_range(bad.steps));
+  if (bad.log && logs.size() > 1) text += " of " + printable(log.name);
   return text;
 }
 
@@ -84,27 +103,28 @@ BatchRange steps_of(const Incident& incident, const Replay& replay) {
 
 void warn_of_weak_choices(Tuning& tuning, std::span<const Series> logs, const KnownFaults& faults,
                           std::span<const Trial> trials, std::span<const Replay> before) {
+  warn_of_weak_evidence(tuning);
   for (std::size_t i = 0; i < trials.size(); ++i) {
     const SignalTuning& signal = tuning.signals[i];
     const auto warn = [&](const std::string& text) {
       tuning.warnings.push_back(printable(signal.signal) + ": " + text);
     };
-    if (signal.evidence != Evidence::confirmed) warn(evidence_warning(signal));
-
     const std::size_t steps = signal.fitted_steps + signal.held_out_steps;
     const double ranks_per_column = trials[i].ranks_per_column();
-    if (signal.evidence == Evidence::confirmed && allowed_alarms(signal, steps) < ranks_per_column) {
+    if (signal.evidence == Evidence::confirmed &&
+        allowed_alarms(signal, steps) < ranks_per_column) {
       warn(fmt::format(
           "the log is too short to tell how often one of {} ranks will flag a healthy step.",
           tuning.ranks));
     }
-    if (signal.settings[signal.chosen].threshold >= 2 * signal.settings[signal.before].threshold) {
+    if (signal.settings[signal.chosen].threshold >=
+        1.25 * signal.settings[signal.before].threshold) {
       const std::vector<std::string> outliers = worst_outliers(signal.signal, logs, faults, before);
       if (outliers.empty()) continue;
-      warn(fmt::format(
-          "outliers drive the threshold up, above all at {}. Name those that were real faults as "
-          "bad steps.",
-          fmt::join(outliers, ", ")));
+      warn(
+          fmt::format("outliers drive the threshold up. Name those that were real faults, or the "
+                      "guard will let their like pass: --bad {}",
+                      fmt::join(outliers, logs.size() > 1 ? " --bad " : ",")));
     }
   }
   warn_of_missed_faults(tuning, logs);

@@ -32,7 +32,7 @@ void check_destination(const std::filesystem::path& out, const std::vector<std::
   if (is_stream(out)) return;
   if (std::filesystem::is_directory(out, ignored)) refuse("it is a folder; give a file name");
   for (const std::string& input : inputs) {
-    if (std::filesystem::equivalent(out, input, ignored)) refuse("it is the log itself");
+    if (std::filesystem::equivalent(out, input, ignored)) refuse("it is one of the inputs");
   }
   const std::filesystem::path folder = out.has_parent_path() ? out.parent_path() : ".";
   if (access((folder / "").c_str(), W_OK) != 0) {

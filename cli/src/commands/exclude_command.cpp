@@ -23,7 +23,8 @@ std::filesystem::path file_to_extend(const std::filesystem::path& path) {
 
 std::vector<ExcludeLine> wanted_lines(const ExcludeCommand& command) {
   if (command.ranges.empty() && !command.lightning.file) {
-    throw InputError("nothing to exclude: give a RANGE, such as 120 or 340-360, or --from-lightning");
+    throw InputError(
+        "nothing to exclude: give a RANGE, such as 120 or 340-360, or --from-lightning");
   }
   std::vector<ExcludeLine> lines;
   for (const std::string& word : command.ranges) {

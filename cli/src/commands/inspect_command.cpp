@@ -3,6 +3,7 @@
 #include "analysis/recurrence.hpp"
 #include "analysis/results_json.hpp"
 #include "commands/commands.hpp"
+#include "commands/input_file.hpp"
 #include "exclusions/exclusion_file.hpp"
 #include "exclusions/line_json.hpp"
 #include "flags/exit_code.hpp"
@@ -67,8 +68,7 @@ void print_record(const std::filesystem::path& file, const ExclusionRecord& reco
 
 int InspectCommand::run() const {
   const std::filesystem::path file = exclusion_path(path);
-  const ExclusionRecord record = read_exclusions(file);
-  for (const std::string& warning : record.warnings) note(warning);
+  const ExclusionRecord record = read_with_notes(file);
   if (json) {
     print(dump_json(record_json(record)) + '\n');
   } else {

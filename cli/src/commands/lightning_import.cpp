@@ -4,8 +4,8 @@
 
 #include <fmt/format.h>
 
+#include "commands/input_file.hpp"
 #include "exclusions/batch_set.hpp"
-#include "storage/files.hpp"
 #include "support/json.hpp"
 #include "support/text.hpp"
 
@@ -22,13 +22,7 @@ void require_count(std::string_view flag, std::int64_t value, std::int64_t least
 }
 
 std::vector<std::int64_t> read_micro_batches(const std::string& file) {
-  std::string bytes;
-  try {
-    bytes = real_files().read(file);
-  } catch (const Error& error) {
-    throw InputError(error.what());
-  }
-  const Json list = parse_json(to_plain_utf8(bytes), file);
+  const Json list = parse_json(read_text_file(file), file);
   if (!list.is_array()) {
     throw InputError(file + " is not what Lightning writes: a list of indices, such as [3, 4]");
   }

@@ -2,6 +2,11 @@
 
 #include <system_error>
 
+#include <fmt/format.h>
+
+#include "commands/input_file.hpp"
+#include "exclusions/exclusion_file.hpp"
+#include "support/json.hpp"
 #include "support/text.hpp"
 #include "terminal/output.hpp"
 
@@ -26,6 +31,37 @@ LogSource::LogSource(const std::string& path, logs::ReadOptions options)
   if (!columns.loss.empty()) add("loss");
   if (!columns.grad_norm.empty()) add("grad_norm");
   for (const std::string& name : columns.signals) add(name);
+  series_.counts_batches = columns.own_log;
+  ranks_ = series_.ranks();
+  read_run_files();
+}
+
+void LogSource::read_run_files() {
+  if (const auto file = run_file(exclusion_file_name)) {
+    exclusions_ = read_with_notes(*file).exclusions;
+    for (const ExclusionLine& line : exclusions_->lines()) {
+      const auto* skip = std::get_if<SkipLine>(&line);
+      if (skip != nullptr && series_.ranks() == 1) ranks_ = skip->rank_count;
+    }
+  }
+  if (const auto file = run_file("summary.json"); file && series_.ranks() == 1) {
+    const Json summary = parse_json(read_text_file(*file), file->string());
+    Fields(summary, file->string() + ": ").read("ranks", ranks_);
+  }
+}
+
+void LogSource::note_what_is_missing() const {
+  if (ranks_ > series_.ranks()) {
+    note(
+        fmt::format("The run had {} ranks, but logged only their mean. With --log-ranks, a replay "
+                    "also shows what single ranks flagged.",
+                    ranks_));
+  }
+  if (exclusions_ && exclusions_->rollback_count() > 0) {
+    note(
+        "The run rolled back, and the batches that it abandoned are no longer in its log. "
+        "`spikeguard inspect` shows why.");
+  }
 }
 
 bool LogSource::read_row() {
@@ -71,13 +107,9 @@ GuardOptions LogSource::options(GuardFlags flags) const {
   }
   std::vector<std::string> further;
   for (const analysis::SignalSeries& signal : series_.signals) {
-    if (!is_built_in(signal)) further.push_back(signal.name);
+    if (signal.name != "loss" && signal.name != "grad_norm") further.push_back(signal.name);
   }
   return flags.options(further);
-}
-
-bool is_built_in(const analysis::SignalSeries& signal) {
-  return signal.name == "loss" || signal.name == "grad_norm";
 }
 
 }  // namespace spikeguard::cli

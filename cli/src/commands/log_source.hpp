@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "analysis/series.hpp"
+#include "exclusions/exclusions.hpp"
 #include "flags/guard_flags.hpp"
 #include "logs/log_reader.hpp"
 
@@ -24,19 +25,26 @@ class LogSource {
   const analysis::Series& series() const& { return series_; }
   analysis::Series series() && { return std::move(series_); }
 
-  /// The file of that name in the run's folder, if the log is a guarded run's own and has one.
-  std::optional<std::filesystem::path> run_file(std::string_view name) const;
   /// The options that the flags give. Without --config or --preset, they start from the run's own.
   GuardOptions options(GuardFlags flags) const;
+  /// What the run excluded, if the log is a guarded run's own.
+  const std::optional<Exclusions>& exclusions() const { return exclusions_; }
+  /// The run's rank count, which can be known where the log has no per-rank columns.
+  int ranks() const { return ranks_; }
+  /// Says on standard error which of a guarded run's verdicts its log cannot reproduce.
+  void note_what_is_missing() const;
 
  private:
+  // The file of that name in the run's folder, if the log is a guarded run's own and has one.
+  std::optional<std::filesystem::path> run_file(std::string_view name) const;
+  void read_run_files();
+
   std::filesystem::path path_;
   logs::LogReader reader_;
   logs::Row row_;
   analysis::Series series_;
+  std::optional<Exclusions> exclusions_;
+  int ranks_ = 1;
 };
-
-/// Whether it is the loss or the gradient norm.
-bool is_built_in(const analysis::SignalSeries& signal);
 
 }  // namespace spikeguard::cli

@@ -41,8 +41,8 @@ BatchRange parse_range(std::string_view text, std::string_view whole) {
 // "12,000" reads as the two numbers 12 and 0, which is hardly what was meant.
 void refuse_thousands(std::string_view rest, std::string_view whole) {
   if (rest.size() < 2 || rest[0] != '0' || rest[1] < '0' || rest[1] > '9') return;
-  throw InputError(fmt::format("'{}': a comma separates ranges; write numbers without one",
-                               excerpt(whole)));
+  throw InputError(
+      fmt::format("'{}': a comma separates ranges; write numbers without one", excerpt(whole)));
 }
 
 }  // namespace

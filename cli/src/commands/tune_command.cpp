@@ -7,7 +7,6 @@
 #include "commands/destination.hpp"
 #include "commands/log_source.hpp"
 #include "commands/ranges.hpp"
-#include "exclusions/exclusion_file.hpp"
 #include "flags/exit_code.hpp"
 #include "support/text.hpp"
 #include "terminal/output.hpp"
@@ -35,14 +34,34 @@ std::vector<analysis::BadSteps> parse_bad_steps(const TuneCommand& command) {
   return all;
 }
 
-void add_excluded_as_bad(const LogSource& source, std::size_t log, analysis::TuneRequest& request) {
-  const auto file = source.run_file(exclusion_file_name);
-  if (!file) return;
-  const std::vector<BatchRange> ranges = read_exclusions(*file).exclusions.ranges();
-  if (ranges.empty()) return;
-  for (const BatchRange range : ranges) request.bad.push_back({log, range, true});
-  note(fmt::format("The batches in {} are taken for real faults (--count-excluded: false alarms).",
-                   printable(file->string())));
+// A run's own detectors are the ones to improve on. Its actions stay out of the options file.
+void take_detectors(const LogSource& source, const GuardFlags& flags, GuardOptions& options) {
+  GuardOptions own = source.options(flags);
+  for (const analysis::SignalSeries& signal : source.series().signals) {
+    const DetectorOptions& detector = analysis::signal_options(own, signal.name).detector;
+    if (detector.rule != Rule::adaptive) continue;
+    analysis::signal_options(options, signal.name).detector = detector;
+  }
+}
+
+std::vector<analysis::Series> read_logs(const TuneCommand& command,
+                                        analysis::TuneRequest& request) {
+  std::vector<analysis::Series> all;
+  int ranks = 1;
+  for (const std::string& path : command.logs) {
+    LogSource source(path, command.read);
+    if (source.series().counts_batches) take_detectors(source, command.guard, request.options);
+    if (const auto& own = source.exclusions();
+        own && !own->lines().empty() && !command.count_excluded) {
+      analysis::add_excluded_as_bad(*own, all.size(), request);
+      note("The batches that the run skipped are taken for real faults; see --count-excluded.");
+    }
+    ranks = std::max(ranks, source.ranks());
+    source.read_all();
+    all.push_back(std::move(source).series());
+  }
+  request.ranks = request.ranks.value_or(ranks);
+  return all;
 }
 
 void print_tuning(const analysis::Tuning& tuning) {
@@ -53,7 +72,8 @@ void print_tuning(const analysis::Tuning& tuning) {
   for (const analysis::SignalTuning& signal : tuning.signals) {
     print(wrapped(fmt::format("  {}: {}", printable(signal.signal), choice_summary(signal)), 4));
   }
-  print(fmt::format("Replayed with these options, the {} {}.\n", counted(tuning.rows, "step gives", "steps give"),
+  print(fmt::format("Replayed with these options, the {} {}.\n",
+                    counted(tuning.rows, "step gives", "steps give"),
                     counted(tuning.replayed_alarms, "false alarm")));
   if (!tuning.warnings.empty()) print("\n");
   for (const std::string& warning : tuning.warnings) print(wrapped("Note: " + warning, 2));
@@ -75,18 +95,7 @@ int TuneCommand::run() const {
   analysis::TuneRequest full = request;
   full.bad = parse_bad_steps(*this);
   full.options = guard.options(read.signals);
-
-  std::vector<analysis::Series> all;
-  for (const std::string& path : logs) {
-    LogSource source(path, read);
-    source.read_all();
-    if (!count_excluded) add_excluded_as_bad(source, all.size(), full);
-    all.push_back(std::move(source).series());
-    // A run's own log brings every signal along, but not which way each is good.
-    std::erase_if(all.back().signals, [&](const analysis::SignalSeries& signal) {
-      return !is_built_in(signal) && !full.options.signals.contains(signal.name);
-    });
-  }
+  const std::vector<analysis::Series> all = read_logs(*this, full);
   full.progress = Progress("settings tried");
   const analysis::Tuning tuning = analysis::tune(all, full);
   write_result(out, dump_json(analysis::tuned_options_json(tuning), 2) + '\n');

@@ -36,7 +36,7 @@ Table event_table(const analysis::Series& series) {
     longest_name = std::max(longest_name, signal.name.size());
   }
   return {.columns = {{"incident", true},
-                      {"step", true, 7},
+                      {series.unit(), true, 7},
                       {"signal", false, longest_name},
                       {"kind", false, 11},
                       {"value", true, 9},
@@ -51,7 +51,7 @@ void add_event(Table& table, const analysis::Replay& replay, std::size_t inciden
   const analysis::LoggedEvent& logged = replay.events[event];
   const Event& what = logged.event;
   std::string last_cell = table.columns.back().title.empty() ? "" : rank_list(what) + "  ";
-  if (what.since_batch != what.batch) last_cell += fmt::format("since step {}", what.since_batch);
+  if (what.since_batch != what.batch) last_cell += fmt::format("since {}", what.since_batch);
   table.rows.push_back(
       {event == replay.incidents[incident].first ? std::to_string(incident + 1) : "",
        std::to_string(what.batch), what.signal, std::string(to_string(what.kind)),
@@ -83,7 +83,7 @@ void add_incident(Table& table, const analysis::Replay& replay, std::size_t inci
 }
 
 std::string replay_summary(const analysis::Series& series, const analysis::Replay& replay) {
-  std::string text = counted(series.rows(), "step");
+  std::string text = counted(series.rows(), series.unit(), series.units());
   if (series.ranks() > 1) text += fmt::format(" on {} ranks", series.ranks());
   if (!series.restarts.empty()) text += " with " + counted(series.restarts.size(), "restart");
   if (replay.events.empty()) return text + ": no events.";

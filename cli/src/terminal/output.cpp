@@ -31,7 +31,9 @@ std::string short_number(double value) {
   return std::isnan(value) ? "nan" : fmt::format("{:.4g}", value);
 }
 
-std::string number_or_dash(double value) { return std::isfinite(value) ? short_number(value) : "-"; }
+std::string number_or_dash(double value) {
+  return std::isfinite(value) ? short_number(value) : "-";
+}
 
 std::string with_commas(std::uint64_t count) {
   std::string digits = std::to_string(count);
@@ -41,7 +43,8 @@ std::string with_commas(std::uint64_t count) {
 
 std::string counted(std::uint64_t count, std::string_view one, std::string_view many) {
   if (count == 1) return fmt::format("1 {}", one);
-  return fmt::format("{} {}", with_commas(count), many.empty() ? std::string(one) + "s" : std::string(many));
+  return fmt::format("{} {}", with_commas(count),
+                     many.empty() ? std::string(one) + "s" : std::string(many));
 }
 
 std::string wrapped(std::string_view text, std::size_t indent) {
@@ -58,7 +61,8 @@ std::string wrapped(std::string_view text, std::size_t indent) {
 
 std::string shell_word(std::string_view text) {
   const auto is_plain = [](char c) {
-    return std::isalnum(static_cast<unsigned char>(c)) != 0 || std::strchr("_-./+,:@", c) != nullptr;
+    return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
+           std::strchr("_-./+,:@", c) != nullptr;
   };
   if (std::ranges::all_of(text, is_plain)) return std::string(text);
   std::string word = "'";

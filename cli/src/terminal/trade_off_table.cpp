@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <set>
 
 #include <fmt/format.h>
@@ -32,7 +33,9 @@ Cells setting_cells(const SignalTuning& signal, std::size_t index) {
     cells.push_back(
         fmt::format("{} of {}", std::ranges::count(setting.caught, true), setting.caught.size()));
   }
-  cells.emplace_back(index == signal.chosen ? "<- chosen" : index == signal.before ? "(before)" : "");
+  cells.emplace_back(index == signal.chosen   ? "<- chosen"
+                     : index == signal.before ? "(before)"
+                                              : "");
   return cells;
 }
 
@@ -49,6 +52,26 @@ std::set<std::size_t> around_the_choice(const SignalTuning& signal) {
     indices.insert(static_cast<std::size_t>(nearest - signal.settings.begin()));
   }
   return indices;
+}
+
+// What even a short log can show: how much room the chosen threshold has on each side.
+std::string quiet_band(const SignalTuning& signal) {
+  const std::vector<Setting>& all = signal.settings;
+  const Setting& chosen = all[signal.chosen];
+  const auto is_as_good = [&](const Setting& other) {
+    return other.window == chosen.window && other.fitted_alarms + other.held_out_alarms == 0 &&
+           std::ranges::equal(chosen.caught, other.caught, std::less_equal{});
+  };
+  std::size_t low = signal.chosen;
+  std::size_t high = signal.chosen;
+  while (low > 0 && is_as_good(all[low - 1])) --low;
+  while (high + 1 < all.size() && is_as_good(all[high + 1])) ++high;
+  const std::string quiet =
+      "flag none of the " + counted(signal.fitted_steps + signal.held_out_steps, "healthy step");
+  const auto caught = std::ranges::count(chosen.caught, true);
+  if (caught == 0) return fmt::format("Thresholds from {:g} up {}.", all[low].threshold, quiet);
+  return fmt::format("Thresholds from {:g} to {:g} catch {} and {}.", all[low].threshold,
+                     all[high].threshold, counted(caught, "known fault"), quiet);
 }
 
 }  // namespace
@@ -90,13 +113,17 @@ Table trade_off_table(const SignalTuning& signal) {
 
 std::string choice_summary(const SignalTuning& signal) {
   const Setting& chosen = signal.settings[signal.chosen];
-  const std::string choice = fmt::format("window {}, threshold {:g}. It detects spikes from {} on",
-                                         chosen.window, chosen.threshold, spike_size(chosen));
+  const std::string choice =
+      fmt::format("window {}, threshold {:g}. The smallest spike that it flags is {}.",
+                  chosen.window, chosen.threshold, spike_size(chosen));
   const bool checked = signal.evidence == analysis::Evidence::confirmed;
   const double alarms = chosen.held_out_alarms + (checked ? 0 : chosen.fitted_alarms);
   const std::size_t steps = signal.held_out_steps + (checked ? 0 : signal.fitted_steps);
-  return fmt::format("{}, with {:.1f} false alarms per 10,000 (budget {:.3g}) in the {} {}.", choice,
-                     alarm_rate(alarms, steps), signal.budget, with_commas(steps),
+  if (signal.evidence == analysis::Evidence::too_short && alarms == 0) {
+    return choice + " " + quiet_band(signal);
+  }
+  return fmt::format("{} It raises {:.1f} false alarms per 10,000 (budget {:.3g}) in the {} {}.",
+                     choice, alarm_rate(alarms, steps), signal.budget, with_commas(steps),
                      checked ? "steps that it was not fitted on" : "steps that it was chosen on");
 }
 

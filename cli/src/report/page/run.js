@@ -1,0 +1,122 @@
+// The run's data, and how a stretch of it is thinned out for the screen.
+
+// A view has at most this many buckets, each drawn as its lowest and its highest value.
+const BUCKETS = 1000;
+
+function decodeColumn({ bytes, base64 }) {
+  const text = atob(base64);
+  const raw = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) raw[i] = text.charCodeAt(i);
+  return bytes === 4 ? new Float32Array(raw.buffer) : new Float64Array(raw.buffer);
+}
+
+// JSON has no NaN or infinity, so those come as text.
+function decodeNumber(value) {
+  return typeof value === "number" ? value : Number(value.replace("inf", "Infinity"));
+}
+
+// The first index in [from, to) at which `reached` holds, or `to`. It must hold from there on.
+function bisect(from, to, reached) {
+  while (from < to) {
+    const middle = (from + to) >>> 1;
+    if (reached(middle)) to = middle;
+    else from = middle + 1;
+  }
+  return from;
+}
+
+function decodeSignal(signal) {
+  const columns = {};
+  for (const [name, column] of Object.entries(signal.columns)) columns[name] = decodeColumn(column);
+  const events = signal.events.map(([row, kind, action, value, expected, limit, ranks]) => ({
+    row, kind, action, ranks,
+    value: decodeNumber(value), expected: decodeNumber(expected), limit: decodeNumber(limit),
+  }));
+  const flagged = new Uint8Array(columns.value.length);
+  for (const event of events) flagged[event.row] = 1;
+  return { name: signal.name, ...columns, events, flagged };
+}
+
+class Run {
+  constructor(data) {
+    this.unit = data.unit;
+    this.steps = decodeColumn(data.steps);
+    this.rows = this.steps.length;
+    this.restarts = data.restarts;
+    // Steps that come twice cannot be an axis, so a run with restarts is laid out by row.
+    this.byRow = this.restarts.length > 0;
+    this.x = this.byRow ? Float64Array.from(this.steps.keys()) : this.steps;
+    this.signals = data.signals.map(decodeSignal);
+    this.excluded = (data.exclusions?.ranges ?? []).flatMap((range) => this.spansOf(range));
+  }
+
+  // Where on the axis a range of steps lies: once for each time that the run passed it.
+  spansOf({ first, last, text }) {
+    if (!this.byRow) return [{ from: first - 0.5, to: last + 0.5, text }];
+    const starts = [0, ...this.restarts];
+    return starts.flatMap((start, i) => {
+      const end = starts[i + 1] ?? this.rows;
+      const from = bisect(start, end, (row) => this.steps[row] >= first);
+      const to = bisect(from, end, (row) => this.steps[row] > last);
+      return from < to ? [{ from: from - 0.5, to: to - 0.5, text }] : [];
+    });
+  }
+
+  wholeRange() {
+    const [first, last] = [this.x[0], this.x[this.rows - 1]];
+    const margin = Math.max(0.01 * (last - first), 1);
+    return [first - margin, last + margin];
+  }
+
+  // The rows in a range of the axis, and one more on each side for the line to run to.
+  rowsIn([left, right]) {
+    const from = bisect(0, this.rows, (row) => this.x[row] >= left);
+    const to = bisect(from, this.rows, (row) => this.x[row] > right);
+    return [Math.max(from - 1, 0), Math.min(to + 1, this.rows)];
+  }
+}
+
+// The rows to draw for a column. Each bucket keeps both extremes, so no spike is dropped.
+function extremeRows(column, [from, to], drawable) {
+  const size = Math.ceil((to - from) / BUCKETS);
+  const rows = [];
+  for (let start = from; start < to; start += size) {
+    let low = -1;
+    let high = -1;
+    for (let row = start; row < Math.min(start + size, to); row++) {
+      const value = column[row];
+      if (!drawable(value)) continue;
+      if (low < 0 || value < column[low]) low = row;
+      if (high < 0 || value > column[high]) high = row;
+    }
+    if (low >= 0) rows.push(Math.min(low, high));
+    if (low !== high) rows.push(Math.max(low, high));
+  }
+  return rows;
+}
+
+// The events to mark: of each kind, the one in each bucket that is furthest from what was expected.
+function markedEvents(events, [from, to]) {
+  const size = Math.ceil((to - from) / BUCKETS);
+  const distance = (event) => Math.abs(event.value - event.expected);
+  const marks = new Map();
+  const first = bisect(0, events.length, (i) => events[i].row >= from);
+  for (let i = first; i < events.length && events[i].row < to; i++) {
+    const event = events[i];
+    const key = event.kind + Math.floor((event.row - from) / size);
+    const mark = marks.get(key) ?? { event, count: 0 };
+    if (distance(event) > distance(mark.event)) mark.event = event;
+    mark.count++;
+    marks.set(key, mark);
+  }
+  return [...marks.values()];
+}
+
+// Keeps one of those that would be drawn on the same spot.
+function onePerBucket(items, place, [left, right]) {
+  const kept = new Map();
+  for (const item of items) {
+    kept.set(String(place(item).map((x) => Math.floor((BUCKETS * (x - left)) / (right - left)))), item);
+  }
+  return [...kept.values()];
+}

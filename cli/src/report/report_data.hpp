@@ -1,0 +1,17 @@
+#pragma once
+
+#include "analysis/replay.hpp"
+#include "analysis/tune.hpp"
+#include "exclusions/exclusions.hpp"
+#include "support/json.hpp"
+
+// What the scripts in page/ read. They are built in together, so the layout has no version.
+namespace spikeguard::cli {
+
+/// The signals with their events, and the incident table. The replay must have its traces.
+Json run_data(const analysis::Series& series, const analysis::Replay& replay);
+/// For the optional fields "exclusions" and "tuning".
+Json exclusion_data(const Exclusions& exclusions);
+Json tuning_data(const analysis::Tuning& tuning);
+
+}  // namespace spikeguard::cli
