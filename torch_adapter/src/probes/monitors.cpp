@@ -89,7 +89,7 @@ class ActivationMeter : public probes::Observer {
       for (const auto& output : outputs) scope.made.insert(output.unsafeGetTensorImpl());
     }
     if (use_ && !call.traits.allocates && !outputs.empty() && is_data(outputs.front())) {
-      add_extremes(name_of(use_->module), probes::floating_values(outputs.front()));
+      add_output(use_->module, outputs.front(), call);
     }
   }
 
@@ -116,6 +116,13 @@ class ActivationMeter : public probes::Observer {
     std::unordered_set<const c10::TensorImpl*> made;
   };
 
+  struct Output {
+    std::size_t module = 0;
+    const c10::TensorImpl* tensor = nullptr;
+    std::size_t extremes = 0;
+    bool operator==(const Output&) const = default;
+  };
+
   bool is_data(const at::Tensor& tensor) const {
     return tensor.defined() && (tensor.is_floating_point() || tensor.is_complex()) &&
            !locator_.source_of(tensor);
@@ -123,6 +130,16 @@ class ActivationMeter : public probes::Observer {
 
   std::string name_of(std::size_t module) const {
     return monitored_name(locator_.modules()[module]);
+  }
+
+  void add_output(std::size_t module, const at::Tensor& output, const Call& call) {
+    const auto values = probes::floating_values(output);
+    if (!values.defined()) return;
+    // A product to which the bias is then added in place never left the module.
+    const Output current{module, output.unsafeGetTensorImpl(), extremes_.size()};
+    if (call.traits.in_place && last_output_ == current) extremes_.resize(extremes_.size() - 2);
+    add_extremes(name_of(module), values);
+    last_output_ = {module, current.tensor, extremes_.size()};
   }
 
   void add_extremes(const std::string& name, const at::Tensor& values) {
@@ -134,6 +151,7 @@ class ActivationMeter : public probes::Observer {
 
   Locator& locator_;
   std::optional<Locator::Use> use_;
+  Output last_output_;
   std::vector<Scope> scopes_;
   std::map<std::size_t, const Locator::Held*> first_parameters_;
   std::map<std::string, Sample> samples_;
