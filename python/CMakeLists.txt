@@ -1,0 +1,34 @@
+if(NOT SPIKEGUARD_CLI)
+  message(FATAL_ERROR "SPIKEGUARD_PYTHON needs SPIKEGUARD_CLI, whose replay and tune it shares.")
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+nanobind_add_module(spikeguard_python NB_DOMAIN spikeguard NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
+spikeguard_glue_target(spikeguard_python)
+target_compile_definitions(spikeguard_python PRIVATE SPIKEGUARD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(spikeguard_python PRIVATE spikeguard_analysis)
+# PyTorch brings its own fmt and nlohmann_json into the process. Ours must not meet them.
+target_link_options(spikeguard_python PRIVATE LINKER:--exclude-libs,ALL)
+
+set(package ${PROJECT_BINARY_DIR}/python/spikeguard)
+set_target_properties(spikeguard_python PROPERTIES
+  OUTPUT_NAME _engine LIBRARY_OUTPUT_DIRECTORY ${package})
+
+if(SKBUILD)
+  include(Wheel.cmake)
+  return()
+endif()
+
+# Links make the build folder's package importable, and keep it current without a rebuild.
+file(MAKE_DIRECTORY ${package}/_bin)
+file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/spikeguard spikeguard/*)
+list(REMOVE_ITEM entries __pycache__)
+foreach(entry IN LISTS entries)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/spikeguard/${entry} ${package}/${entry} SYMBOLIC)
+endforeach()
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin/spikeguard ${package}/_bin/spikeguard SYMBOLIC)

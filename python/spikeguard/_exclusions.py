@@ -1,0 +1,57 @@
+from __future__ import annotations
+
+import json
+import operator
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from . import _engine
+from ._errors import InputError, report
+from ._options import PathLike
+
+
+@dataclass(frozen=True)
+class Exclusions:
+    """An excluded-batches file. Iterating gives the batch indices, and `in` tests one."""
+
+    ranges: list[range]
+    """Sorted, and merged where they touch."""
+    lines: list[dict[str, Any]]
+    """The decisions that are in force, with the fields of the file."""
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(self.ranges)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.ranges))
+
+    def __contains__(self, batch: int) -> bool:
+        batch = operator.index(batch)
+        after = bisect_right(self.ranges, batch, key=lambda batches: batches.start)
+        return after > 0 and batch in self.ranges[after - 1]
+
+
+def read_exclusions(path: PathLike) -> Exclusions:
+    """Reads an excluded-batches file, or a run folder's, without locking or changing it."""
+    ranges, lines, warnings = _engine.read_exclusions(path)
+    for warning in warnings:
+        report(warning)
+    return Exclusions(
+        [range(first, last + 1) for first, last in ranges], [json.loads(line) for line in lines]
+    )
+
+
+def exclude(path: PathLike, *batches: int | range, note: str = "") -> None:
+    """Adds batches to an excluded-batches file, or a run folder's. Refuses while the run is live."""
+    _engine.exclude(path, [first_and_last(each) for each in batches], note)
+
+
+def first_and_last(batches: int | range) -> tuple[int, int]:
+    if not isinstance(batches, range):
+        return operator.index(batches), operator.index(batches)
+    if batches.step != 1 or not batches:
+        raise InputError(f"{batches!r} must have a step of 1 and not be empty")
+    return batches[0], batches[-1]

@@ -1,0 +1,163 @@
+from __future__ import annotations
+
+import math
+import os
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _engine
+from ._errors import InputError
+from ._options import require_count
+
+
+class ScanResult(NamedTuple):
+    norm: float
+    """The L2 norm of the finite elements."""
+    non_finite: int
+    """How many elements are NaN or infinite."""
+    first_non_finite: int | None
+    """The index of the first tensor that holds one."""
+
+
+def scan(tensors: Any, *, threads: int | None = None) -> ScanResult:
+    """Reads PyTorch tensors or NumPy arrays once, for their joint norm and non-finite elements.
+
+    A None is left out, and a tensor that comes twice counts once. Of a DTensor, this rank's part
+    is read. `threads` defaults to PyTorch's count, or to 1 without PyTorch.
+    """
+    if hasattr(tensors, "shape"):
+        tensors = [tensors]
+    if threads is not None:
+        require_count("threads", threads, 1)
+    return TensorList(tensors, threads).scan()
+
+
+class TensorList:
+    """Tensors that are read and changed together: by the engine where it can reach their memory,
+    and by ordinary PyTorch operations where it cannot."""
+
+    def __init__(self, tensors: Iterable[Any], threads: int | None = None) -> None:
+        self._threads = threads
+        self._items = list(tensors)
+        self._views = _views_of(self._items)
+        self._others: dict[int, Any] = {}
+        if self._views.refused():
+            self._convert_refused()
+
+    def scan(self) -> ScanResult:
+        return self.scan_with(())[0]
+
+    def scan_with(self, scalars: Sequence[Any]) -> tuple[ScanResult, list[float]]:
+        """Also fetches tensors of one element, in the same wait for the device."""
+        scanner = self._scanner()
+        fetched = _views_of(list(scalars)) if scalars else None
+        if fetched is not None and fetched.refused():
+            fetched = None
+        result = ScanResult(*scanner.scan(self._views, fetched))
+        values = scanner.scalars() if fetched else [float(scalar) for scalar in scalars]
+        for index, (norm, count) in self._measure_others().items():
+            result = combine(result, ScanResult(norm, count, index if count else None))
+        return result, values
+
+    def norms(self) -> list[float]:
+        scanner = self._scanner()
+        scanner.scan(self._views, None)
+        norms = scanner.norms()
+        for index, (norm, _) in self._measure_others().items():
+            norms[index] = norm
+        return norms
+
+    def zero_non_finite(self) -> None:
+        self._scanner().zero_non_finite(self._views)
+        for tensor in self._others.values():
+            tensor.nan_to_num_(0.0, 0.0, 0.0)
+
+    def scale(self, factor: float) -> None:
+        self._scanner().scale(self._views, factor)
+        for tensor in self._others.values():
+            tensor.mul_(factor)
+
+    def _convert_refused(self) -> None:
+        seen: dict[int, Any] = {}
+        self._items = list(self._items)
+        for index in self._views.refused():
+            item = self._items[index]
+            self._items[index] = None if id(item) in seen else _plain(item, index)
+            seen[id(item)] = item
+        self._views = _views_of(self._items)
+        refused = ((index, self._items[index]) for index in self._views.refused())
+        self._others = {index: item for index, item in refused if _size(item) > 0}
+
+    def _measure_others(self) -> dict[int, tuple[float, int]]:
+        if not self._others:
+            return {}
+        from ._torch.tensors import measure
+
+        return dict(zip(self._others, measure(list(self._others.values())), strict=True))
+
+    def _scanner(self) -> _engine.Scanner:
+        # A forked process has none of the scanner's threads, and must not wait for them either.
+        scanners, process = _per_thread.scanners, os.getpid()
+        if process not in scanners:
+            scanners[process] = _engine.Scanner()
+        scanner = scanners[process]
+        torch = sys.modules.get("torch")
+        scanner.set_threads(self._threads or (torch.get_num_threads() if torch else 1))
+        return scanner
+
+
+def combine(one: ScanResult, other: ScanResult) -> ScanResult:
+    firsts = (each.first_non_finite for each in (one, other))
+    return ScanResult(
+        math.hypot(one.norm, other.norm),
+        one.non_finite + other.non_finite,
+        min((first for first in firsts if first is not None), default=None),
+    )
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.scanners: dict[int, _engine.Scanner] = {}
+
+
+_per_thread = _PerThread()
+
+
+def _views_of(items: list[Any]) -> _engine.Views:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return _engine.Views(items, np.ndarray, (), None, int)
+    return _engine.Views(
+        items,
+        np.ndarray,
+        (torch.Tensor, torch.nn.Parameter),
+        getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+        lambda device: torch.cuda.current_stream(device).cuda_stream,
+    )
+
+
+def _size(item: Any) -> int:
+    return 0 if item is None else math.prod(item.shape)
+
+
+def _plain(item: Any, index: int) -> Any:
+    """The item's numbers as a plain array or tensor, or None if it has none."""
+    torch = sys.modules.get("torch")
+    if item is None:
+        return None
+    if torch is not None and isinstance(item, torch.Tensor):
+        from ._torch.tensors import plain
+
+        return plain(item)
+    if isinstance(item, np.ndarray | np.number | float | int):
+        array = np.ma.compressed(item)
+        if array.dtype.kind == "c":
+            return np.array([array.real, array.imag], dtype=np.float64)
+        if array.dtype.kind in "biuf":
+            return np.array(array, dtype=np.float64)
+    kind = getattr(item, "dtype", type(item).__name__)
+    raise InputError(f"item {index} is of type {kind}, but must be a tensor or an array of numbers")

@@ -1,0 +1,76 @@
+"""Data parallelism for parameters that nothing else keeps equal across the ranks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .._errors import InputError
+from .communicators import Communicator
+
+# Bounds the memory that packing takes.
+_BUCKET_ELEMENTS = 1 << 22
+
+
+@torch.no_grad()
+def start_equal(parameters: Sequence[Tensor], communicator: Communicator) -> None:
+    """Gives every rank the weights of rank 0, as DDP does."""
+    layouts = communicator.share([(tuple(each.shape), str(each.dtype)) for each in parameters])
+    for rank, layout in enumerate(layouts):
+        if layout != layouts[0]:
+            raise InputError(
+                f"rank {rank} has other parameters than rank 0, so their gradients cannot be "
+                'averaged; if each rank holds its own part of the model, pass gradients="sharded"'
+            )
+    for parameter in parameters:
+        packed = parameter.detach().contiguous()
+        communicator.broadcast_tensor(packed)
+        parameter.copy_(packed)
+
+
+@torch.no_grad()
+def average_gradients(parameters: Sequence[Tensor], communicator: Communicator) -> None:
+    """A gradient that only some ranks have counts as 0 on the others."""
+    grads = [parameter.grad for parameter in parameters]
+    counts = communicator.sum(
+        [float(grad is not None) for grad in grads]
+        + [float(grad is not None and grad.is_sparse) for grad in grads]
+    )
+    dense, sparse = [], []
+    for parameter, holders, sparse_holders in zip(
+        parameters, counts, counts[len(grads) :], strict=False
+    ):
+        if not holders:
+            continue
+        grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+        parameter.grad = grad
+        dense.append(grad)
+        if sparse_holders == holders:
+            sparse.append((parameter, grad))
+
+    for bucket in _buckets(dense):
+        packed = torch.cat([grad.reshape(-1) for grad in bucket]).div_(communicator.size)
+        communicator.sum_tensor(packed)
+        for grad, part in zip(bucket, packed.split([grad.numel() for grad in bucket]), strict=True):
+            grad.copy_(part.view(grad.shape))
+    for parameter, grad in sparse:
+        parameter.grad = grad.to_sparse(1)
+
+
+def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    kinds = defaultdict(list)
+    for tensor in tensors:
+        kinds[tensor.device, tensor.dtype].append(tensor)
+    for alike in kinds.values():
+        bucket: list[Tensor] = []
+        size = 0
+        for tensor in alike:
+            if bucket and size + tensor.numel() > _BUCKET_ELEMENTS:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append(tensor)
+            size += tensor.numel()
+        yield bucket

@@ -1,0 +1,121 @@
+"""Finds a run's place in its data again, also where the loader shuffles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from .._errors import InputError
+from .snapshot import Generators, storable
+
+
+def order_state(loader: object, generators: Generators) -> dict[str, Any]:
+    """All that decides which order a loader draws next."""
+    return {
+        "random": storable(generators.state()),
+        "own": [each.get_state() for each in _own_generators(loader)],
+        "workers_started": getattr(loader, "_iterator", None) is not None,
+    }
+
+
+def restore_order(loader: Any, generators: Generators, state: dict[str, Any]) -> None:
+    # Persistent workers draw a seed when they start, so only then.
+    if getattr(loader, "persistent_workers", False):
+        if not state["workers_started"]:
+            loader._iterator = None
+        elif loader._iterator is None:
+            iter(loader)
+    generators.restore(state["random"])
+    for generator, saved in zip(_own_generators(loader), state["own"], strict=False):
+        generator.set_state(saved.cpu())
+
+
+def can_seek(loader: object) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def drop(iterator: Iterator[Any], count: int, at_least: int) -> None:
+    dropped = sum(1 for _ in islice(iterator, count))
+    if dropped < at_least:
+        raise InputError(
+            f"the data ended after {dropped} items, but the saved state had drawn {at_least} or "
+            "more in this epoch"
+        )
+
+
+def certain_length(loader: object) -> int:
+    """How many items the loader is sure to give. A stream's `len` may be a guess."""
+    if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+        try:
+            return len(loader)
+        except TypeError:
+            return 0
+    return len(loader) if isinstance(loader, list | tuple | range) else 0
+
+
+class Cursor:
+    """Draws one rank's batches, and can go back to a saved place."""
+
+    def __init__(self, generators: Generators) -> None:
+        self._generators = generators
+        self._loader: Any = None
+        self._iterator: Iterator[Any] | None = None
+        self._epoch_start: dict[str, Any] | None = None
+        self._target: dict[str, Any] | None = None
+
+    def state(self) -> dict[str, Any]:
+        if self._target is not None:
+            return self._target
+        return {
+            "now": order_state(self._loader, self._generators),
+            "epoch_start": self._epoch_start,
+            "loader": self._loader.state_dict() if can_seek(self._loader) else None,
+        }
+
+    def go_to(self, state: dict[str, Any]) -> None:
+        """Takes effect at the next draw. An empty state finds the place by counting alone."""
+        self._target = state
+
+    @property
+    def is_moving(self) -> bool:
+        return self._target is not None
+
+    def start_epoch(self, loader: Iterable[Any]) -> None:
+        self._loader, self._iterator = loader, None
+
+    def draw(self, batch_in_epoch: int, count: int) -> list[Any]:
+        """The next `count` items, or as many as are left."""
+        if self._target is not None:
+            self._seek(self._target, batch_in_epoch, count)
+            self._target = None
+        if self._iterator is None:
+            self._epoch_start = order_state(self._loader, self._generators)
+            self._iterator = iter(self._loader)
+        return list(islice(self._iterator, count))
+
+    def _seek(self, target: dict[str, Any], batch_in_epoch: int, count: int) -> None:
+        self._iterator, self._epoch_start = None, target.get("epoch_start")
+        seeks = target.get("loader") is not None and can_seek(self._loader)
+        if seeks:
+            self._loader.load_state_dict(target["loader"])
+        if batch_in_epoch == 0:
+            if "now" in target:
+                restore_order(self._loader, self._generators, target["now"])
+            return
+        if not seeks and self._epoch_start is not None:
+            restore_order(self._loader, self._generators, self._epoch_start)
+        self._iterator = iter(self._loader)
+        if not seeks:
+            drop(self._iterator, batch_in_epoch * count, (batch_in_epoch - 1) * count + 1)
+        if "now" in target:
+            self._generators.restore(target["now"]["random"])
+
+
+def _own_generators(loader: object) -> list[Any]:
+    holders = [loader, getattr(loader, "sampler", None)]
+    holders.append(getattr(getattr(loader, "batch_sampler", None), "sampler", None))
+    generators = (getattr(holder, "generator", None) for holder in holders)
+    return [each for each in generators if hasattr(each, "get_state")]

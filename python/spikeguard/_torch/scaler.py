@@ -1,0 +1,52 @@
+"""Drives a GradScaler by the verdict of all ranks instead of by this rank's gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch.amp.grad_scaler import GradScaler, OptState
+from torch.optim import Optimizer
+
+from .._errors import InputError
+
+# GradScaler has no floor of its own. Gradients that overflow without any scaling are a fault.
+_FLOOR = 1.0
+
+
+class LossScaler:
+    def __init__(self, scaler: GradScaler, optimizers: Sequence[Optimizer]) -> None:
+        self.scaler = scaler
+        self._optimizers = optimizers
+
+    def unscale(self) -> None:
+        if self.scaler._scale is None:
+            raise InputError("the guard has a scaler, so call scaler.scale(loss).backward()")
+        for optimizer in self._optimizers:
+            if self.scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
+                self.scaler.unscale_(optimizer)
+
+    def can_back_off(self) -> bool:
+        return self.scaler.get_scale() > _FLOOR
+
+    def update(self, overflow: bool) -> None:
+        scale = self.scaler._scale
+        assert scale is not None
+        self.scaler._per_optimizer_states[id(self._optimizers[0])]["found_inf_per_device"] = {
+            scale.device: scale.new_full((), float(overflow))
+        }
+        for optimizer in self._optimizers[1:]:
+            self.scaler._per_optimizer_states.pop(id(optimizer), None)
+        self.scaler.update()
+
+    def forget_batch(self) -> None:
+        self.scaler._per_optimizer_states.clear()
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        """For a framework's own step, which would unscale and update a second time."""
+        self.scaler._enabled = False
+        try:
+            yield
+        finally:
+            self.scaler._enabled = True

@@ -1,0 +1,108 @@
+"""What a forward pass changes besides the gradients, kept so that a batch can be undone."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .names import named_buffers
+from .tensors import local_part
+
+
+class Generators:
+    """The global random generators of PyTorch, NumPy and Python, and those of the model's devices."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._devices: list[torch.device] | None = None
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "torch": torch.get_rng_state(),
+            "devices": [_backend(each).get_rng_state(each) for each in self._accelerators()],
+            "numpy": np.random.get_state(legacy=False),
+            "python": random.getstate(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        torch.set_rng_state(state["torch"].cpu())
+        for device, saved in zip(self._accelerators(), state["devices"], strict=False):
+            _backend(device).set_rng_state(saved.cpu(), device)
+        np.random.set_state(state["numpy"])
+        version, words, gaussian = state["python"]
+        random.setstate((version, tuple(words), gaussian))
+
+    def _accelerators(self) -> list[torch.device]:
+        if self._devices is None:
+            devices = dict.fromkeys(each.device for each in self._model.parameters())
+            self._devices = [each for each in devices if hasattr(_backend(each), "get_rng_state")]
+        return self._devices
+
+
+def storable(value: Any) -> Any:
+    """Without NumPy's types, which `torch.load` refuses by default."""
+    if isinstance(value, dict):
+        return {key: storable(item) for key, item in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+class Buffers:
+    """A copy of a model's buffers, such as BatchNorm's running statistics."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._slots = [(module._buffers, key) for _, module, key in named_buffers(model)]
+        self._originals: list[Tensor | None] = []
+        self._live: list[Tensor] = []
+        self._copies: list[Tensor] = []
+
+    def current(self) -> list[Tensor | None]:
+        return [buffers.get(key) for buffers, key in self._slots]
+
+    @torch.no_grad()
+    def save(self) -> None:
+        if not self._slots:
+            return
+        # BatchNorm's kernels leave the version counter alone, so every buffer is copied each time.
+        self._originals = self.current()
+        self._live = [local_part(each) for each in self._originals if _has_values(each)]
+        if list(map(_layout, self._live)) != list(map(_layout, self._copies)):
+            self._copies = [each.detach().clone() for each in self._live]
+        elif self._live:
+            torch._foreach_copy_(self._copies, self._live)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for live, copy in zip(self._live, self._copies, strict=True):
+            # Reading first spares a constant buffer that cannot be written, as an expanded one.
+            if _layout(live) == _layout(copy) and not torch.equal(live, copy):
+                live.copy_(copy)
+        for (buffers, key), original in zip(self._slots, self._originals, strict=False):
+            now = buffers.get(key)
+            # A cache that has grown stays, since its module may have noted the new length.
+            if original is not None and now is not None and _layout(now) == _layout(original):
+                buffers[key] = original
+
+    @torch.no_grad()
+    def load(self, saved: list[Tensor | None]) -> None:
+        for now, value in zip(self.current(), saved, strict=True):
+            if now is not None and value is not None and now.shape == value.shape:
+                if not torch.equal(now, value.to(now.device)):
+                    now.copy_(value)
+
+
+def _backend(device: torch.device) -> Any:
+    return getattr(torch, device.type, None)
+
+
+def _has_values(buffer: Any) -> bool:
+    return (
+        buffer is not None and buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer)
+    )
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device

@@ -1,0 +1,148 @@
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch.callbacks import Callback, GradientAccumulationScheduler
+
+from .._errors import InputError
+from .._options import RunOptions, engine_options
+from .._torch.communicators import communicator_for
+from .._torch.session import Session
+from .._verdict import Position, Verdict
+from ._data import DataPlace
+from ._exception import TrainingSpikeException
+from ._loop import GuardedLoop
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+    from typing_extensions import Unpack
+
+_STATE_VERSION = 1
+
+
+class GuardCallback(Callback):
+    """The full guard for a Lightning Trainer: a verdict before each optimizer step, and excluded
+    batches left out on a restart.
+
+    It takes the options of `spikeguard.Guard`. `directory` defaults to the folder `spikeguard` in
+    the Trainer's `default_root_dir`. A signal's values are read from the dictionary that
+    `training_step` returns.
+    """
+
+    def __init__(self, **options: Unpack[RunOptions]) -> None:
+        engine_options(options)
+        self._options = options
+        self.verdict: Verdict | None = None
+        """The verdict on the last batch."""
+        # Each rank's state, from a checkpoint or the last fit.
+        self._ranks: list[dict[str, Any]] = []
+        self._session: Session | None = None
+        self._place: DataPlace | None = None
+        self._undo = ExitStack()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not pl_module.automatic_optimization:
+            raise InputError(
+                "GuardCallback needs automatic optimization; in a training_step that steps its own "
+                "optimizers, use spikeguard.Guard"
+            )
+        if trainer.strategy.handles_gradient_accumulation:
+            raise InputError(
+                f"{type(trainer.strategy).__name__} keeps the gradients to itself, so "
+                "GuardCallback cannot judge them; SpikeDetection watches the loss alone"
+            )
+        self._place = DataPlace(trainer, pl_module, self._undo)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert trainer.model is not None and self._place is not None
+        defaults = {
+            "directory": Path(trainer.default_root_dir, "spikeguard"),
+            "data_order": _data_order(trainer),
+        }
+        self._session = session = Session(
+            trainer.model,
+            trainer.optimizers,
+            communicator_for(trainer.world_size),
+            defaults | dict(self._options),
+            scaler=getattr(trainer.precision_plugin, "scaler", None),
+            without_rollback="which cannot be done inside Lightning; use raise with lookback",
+        )
+        self._undo.callback(session.close)
+        GuardedLoop(trainer, session, self._undo, self._keep_verdict)
+        self._resume(trainer, session, self._place)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish(on_all_ranks=True)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._undo.close()
+        self._place = None
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._finish(on_all_ranks=isinstance(exception, TrainingSpikeException))
+
+    def state_dict(self) -> dict[str, Any]:
+        ranks = self._ranks if self._session is None else [self._own_state()]
+        return {"version": _STATE_VERSION, "ranks": ranks}
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # Lightning stores rank 0's state alone.
+        if self._session is not None:
+            self._session.sync_log()
+            ranks = self._session.communicator.share(self._own_state())
+            checkpoint["callbacks"][self.state_key]["ranks"] = ranks
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("version") != _STATE_VERSION:
+            raise InputError(f"this is not a version {_STATE_VERSION} state of a GuardCallback")
+        self._ranks = state_dict["ranks"]
+
+    def _keep_verdict(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+    def _own_state(self) -> dict[str, Any]:
+        assert self._session is not None and self._place is not None
+        return {"guard": self._session.engine.save(), "data": self._place.state()}
+
+    def _resume(self, trainer: Trainer, session: Session, place: DataPlace) -> None:
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        if progress.total.ready == 0:
+            return
+        communicator = session.communicator
+        data = {}
+        if self._ranks:
+            state = self._ranks[communicator.rank % len(self._ranks)]
+            session.load(state["guard"])
+            data = state["data"] if len(self._ranks) == communicator.size else {}
+        else:
+            steps = trainer.global_step
+            session.start_at(Position(steps, steps, trainer.current_epoch, 0))
+        if trainer.ckpt_path is not None:
+            place.go_to(data)
+
+    def _finish(self, on_all_ranks: bool) -> None:
+        if self._session is not None:
+            own = self._own_state()
+            self._ranks = self._session.communicator.share(own) if on_all_ranks else [own]
+        self._session = self._place = None
+        self._undo.close()
+
+
+def _data_order(trainer: Trainer) -> dict[str, int]:
+    order = {}
+    if os.environ.get("PL_GLOBAL_SEED", "").isdecimal():
+        order["seed"] = int(os.environ["PL_GLOBAL_SEED"])
+    loader = trainer.train_dataloader
+    callbacks: list[Callback] = vars(trainer)["callbacks"]
+    varies = any(isinstance(each, GradientAccumulationScheduler) for each in callbacks)
+    size = getattr(loader, "batch_size", None)
+    if isinstance(size, int) and not varies:
+        order["global_batch_size"] = size * trainer.accumulate_grad_batches * trainer.world_size
+    return order

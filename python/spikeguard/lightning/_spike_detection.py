@@ -1,0 +1,177 @@
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from lightning.pytorch.callbacks import Callback
+from torch import Tensor
+
+from .. import _engine
+from .._errors import InputError
+from .._options import PathLike, to_json
+from .._torch.communicators import Communicator, communicator_for
+from ._exception import TrainingSpikeException
+from ._skip_file import add_to_skip_file, check_skip_file, merged
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+_RULE_OPTIONS = ("mode", "window", "warmup", "atol", "rtol", "finite_only")
+_TRAINER_ARGUMENTS = ("trainer", "pl_module", "outputs", "batch", "batch_idx")
+_FABRIC_ARGUMENTS = ("fabric", "loss", "batch", "batch_idx")
+
+
+class SpikeDetection(Callback):
+    """Lightning's SpikeDetection, for Trainer and Fabric, with its arguments, rule and timing.
+
+    After a spike on any rank, every rank raises `TrainingSpikeException`, and the batch and the one
+    before it are added to `skip_batches.json`. As in Lightning, that is after the optimizer step,
+    and leaving those batches out is up to you; `GuardCallback` does better on both counts.
+    """
+
+    def __init__(
+        self,
+        mode: Literal["min", "max"] = "min",
+        window: int = 10,
+        warmup: int = 1,
+        atol: float | None = None,
+        rtol: float | None = 2.0,
+        exclude_batches_path: PathLike | None = None,
+        finite_only: bool = True,
+    ) -> None:
+        self.mode, self.window, self.warmup = mode, window, warmup
+        self.atol, self.rtol, self.finite_only = atol, rtol, finite_only
+        self.exclude_batches_path = exclude_batches_path
+        self.bad_batches: list[int] = []
+        self._communicator: Communicator | None = None
+        self._rule = self._new_rule()
+
+    @property
+    def last_val(self) -> float:
+        return self._rule.last()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._start(trainer.world_size, trainer.default_root_dir)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._communicator = None
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        """Takes `(trainer, pl_module, outputs, batch, batch_idx)`, as a Trainer passes them, or
+        `(fabric, loss, batch, batch_idx)`."""
+        if len(args) == len(_TRAINER_ARGUMENTS):
+            host, _, loss, _, index = args
+        else:
+            host, loss, index = _bind(args, kwargs)
+        if not isinstance(loss, Tensor):
+            loss = _loss_in(loss)
+        communicator = self._communicator or self._start(
+            host.world_size, getattr(host, "default_root_dir", None)
+        )
+
+        value = loss.item()
+        spikes: float = self._rule.is_spike(value, index)
+        non_finite: float = not math.isfinite(value)
+        if communicator.size > 1:
+            spikes, non_finite = communicator.sum([spikes, non_finite])
+        if spikes:
+            self._record(communicator, index)
+            raise TrainingSpikeException(batch_idx=index)
+        if self.finite_only or not non_finite:
+            self._rule.accept(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": 1, "bad_batches": list(self.bad_batches), **self._learnt()}
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # Lightning stores rank 0's state alone, but each rank has a window of its own.
+        if self._communicator is not None and self._communicator.size > 1:
+            ranks = self._communicator.share(self._learnt())
+            checkpoint["callbacks"][self.state_key]["ranks"] = ranks
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also takes the state of Lightning's own class. The present arguments stay in force."""
+        if state_dict.get("version", 1) != 1:
+            raise InputError("this state was saved by a newer spikeguard")
+        ranks = state_dict.get("ranks", [state_dict])
+        mine = ranks[self._communicator.rank % len(ranks) if self._communicator else 0]
+        last = float(mine["last_val"])
+        # Lightning's state has no window. Its last value is the best guess, unless it is the first 0.
+        self._rule.restore(last, mine.get("values", [last] if last else []))
+        self.bad_batches = merged(self.bad_batches, state_dict["bad_batches"])
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name in _RULE_OPTIONS and "_rule" in vars(self):
+            old, self._rule = self._rule, self._new_rule()
+            self._rule.restore(old.last(), old.window())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_rule": self._learnt(), "_communicator": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._rule = self._new_rule()
+        self._rule.restore(state["_rule"]["last_val"], state["_rule"]["values"])
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _RULE_OPTIONS}
+
+    def _new_rule(self) -> _engine.LightningRule:
+        options = self._options() | {"rule": "lightning", "finite_only": bool(self.finite_only)}
+        return _engine.LightningRule(to_json(options))
+
+    def _learnt(self) -> dict[str, Any]:
+        return {"last_val": self._rule.last(), "values": self._rule.window()}
+
+    def _path(self) -> Path:
+        path = os.fspath(self.exclude_batches_path or "")
+        return Path(path) if path.endswith(".json") else Path(path, "skip_batches.json")
+
+    def _start(self, world_size: int, default_folder: str | None) -> Communicator:
+        communicator = communicator_for(world_size)
+        everyone = communicator.share(self._options())
+        for rank, options in enumerate(everyone):
+            for name, value in options.items():
+                if value != everyone[0][name]:
+                    raise InputError(
+                        f"rank {rank}: the option {name} is {value!r}, but {everyone[0][name]!r} "
+                        "on rank 0; all ranks need the same options"
+                    )
+        if self.exclude_batches_path is None:
+            self.exclude_batches_path = default_folder or os.getcwd()
+        if not os.fspath(self.exclude_batches_path).endswith(".json"):
+            self.exclude_batches_path = str(self._path())
+        communicator.on_rank_zero(lambda: check_skip_file(self._path()))
+        self._communicator = communicator
+        return communicator
+
+    def _record(self, communicator: Communicator, index: int) -> None:
+        self.bad_batches = merged(self.bad_batches, [index - 1, index])
+        communicator.on_rank_zero(lambda: add_to_skip_file(self._path(), self.bad_batches))
+
+
+def _bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, int]:
+    # In second place, Fabric has the loss and a Trainer the module.
+    from_trainer = "outputs" in kwargs or (len(args) > 1 and not isinstance(args[1], Tensor))
+    names = _TRAINER_ARGUMENTS if from_trainer else _FABRIC_ARGUMENTS
+    given = dict(zip(names, args, strict=False), **kwargs) if args else kwargs
+    try:
+        return given[names[0]], given[names[-3]], given["batch_idx"]
+    except KeyError as missing:
+        raise TypeError(f"on_train_batch_end() lacks the argument {missing}") from None
+
+
+def _loss_in(outputs: object) -> Any:
+    if isinstance(outputs, Mapping):
+        return outputs["loss"]
+    raise TypeError(
+        f"outputs is of type {type(outputs).__qualname__}, but must be a tensor, or a dictionary "
+        'with the key "loss"'
+    )

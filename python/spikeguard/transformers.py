@@ -1,0 +1,208 @@
+"""The full guard for the Trainer of Hugging Face Transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Sized
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
+from transformers import TrainerCallback
+
+from . import _engine
+from ._errors import InputError
+from ._options import RunOptions, engine_options
+from ._torch.communicators import communicator_for
+from ._torch.session import Session
+from ._verdict import Position, Verdict
+
+__all__ = ["GuardMixin"]
+
+_IGNORED_LABEL = -100
+
+
+class GuardMixin:
+    """Put it before the trainer's class: `class Guarded(GuardMixin, Trainer): ...`.
+
+    The keyword `guard` takes the options of `spikeguard.Guard`, as a dictionary. `directory`
+    defaults to the folder `spikeguard` in `output_dir`. `verdict` is the one on the last batch.
+    """
+
+    if TYPE_CHECKING:
+        # All else comes from the trainer.
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if any("_inner_training_loop" in vars(base) for base in _bases_before_mixin(cls)):
+            raise InputError(f"{cls.__name__} must list GuardMixin before the trainer's class")
+
+    def __init__(self, *args: Any, guard: RunOptions | None = None, **kwargs: Any) -> None:
+        engine_options(guard or {})
+        super().__init__(*args, **kwargs)
+        self.verdict: Verdict | None = None
+        self._guarded_run = _GuardedRun(self, guard or {})
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # First in line, so that the other callbacks find the step finished.
+        self.callback_handler.callbacks.insert(0, self._guarded_run)
+        try:
+            return super().train(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self.callback_handler.callbacks.remove(self._guarded_run)
+            self._guarded_run.close()
+
+    def training_step(
+        self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
+    ) -> Tensor:
+        run = self._guarded_run
+        if run.leaves_out_batch():
+            return run.pass_over()
+        labels = inputs.get("labels")
+        loss: Tensor = super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
+        run.observe(loss, labels, num_items_in_batch)
+        return loss
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)  # type: ignore[misc]
+        self._guarded_run.save(Path(output_dir))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
+        self._guarded_run.checkpoint = checkpoint
+
+
+class _GuardedRun(TrainerCallback):
+    """One call of `train`. A callback, to hear when it begins and when a step is over."""
+
+    def __init__(self, trainer: Any, options: RunOptions) -> None:
+        self._trainer, self._options = trainer, options
+        self.checkpoint: str | None = None
+        self._session: Session | None = None
+        self._step = ExitStack()
+        self._in_batch = False
+        self._last_loss = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        if trainer.is_deepspeed_enabled or "lomo" in str(args.optim).lower():
+            raise InputError(
+                "DeepSpeed and LOMO change the weights during the backward pass, before a verdict"
+            )
+        defaults = {
+            "directory": Path(args.output_dir, "spikeguard"),
+            "data_order": self._data_order(),
+        }
+        self._session = session = Session(
+            trainer.model_wrapped,
+            [getattr(trainer.optimizer, "optimizer", trainer.optimizer)],
+            communicator_for(args.world_size),
+            defaults | dict(self._options),
+            scaler=trainer.accelerator.scaler,
+            without_rollback="which cannot be done inside Transformers; use raise with lookback",
+        )
+        self._in_batch = False
+        if self.checkpoint is not None:
+            self._resume(session, Path(self.checkpoint), state)
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._step.close()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._session is not None and not control.should_training_stop:
+            self._session.engine.end_epoch()
+
+    def close(self) -> None:
+        self._step.close()
+        if self._session is not None:
+            self._session.close()
+        self._session = self.checkpoint = None
+
+    def leaves_out_batch(self) -> bool:
+        session = self._session
+        if session is None:
+            return False
+        if not self._in_batch:
+            session.begin_batch()
+            self._in_batch = True
+        return session.engine.next_is_excluded()
+
+    def pass_over(self) -> Tensor:
+        """Returns a stand-in for the loss, since the Trainer averages over every step."""
+        assert self._session is not None
+        trainer = self._trainer
+        if trainer.accelerator.sync_gradients:
+            self._in_batch = False
+            self._carry_out(self._session, self._session.pass_over())
+        share = self._last_loss / trainer.current_gradient_accumulation_steps
+        return torch.tensor(share, device=trainer.args.device)
+
+    def observe(self, loss: Tensor, labels: object, num_items: Any) -> None:
+        session, trainer = self._session, self._trainer
+        if session is None:
+            return
+        args = trainer.args
+        per_token = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
+        if per_token and num_items is not None and isinstance(labels, Tensor) and args.n_gpu <= 1:
+            # The Trainer's loss is this micro-batch's sum over the whole batch's token count.
+            tokens = labels.ne(_IGNORED_LABEL).sum().to(loss.device)
+            ranks = args.world_size if args.average_tokens_across_devices else 1
+            session.observe("loss", loss.float() * num_items / (tokens * ranks), tokens.float())
+        else:
+            session.observe("loss", loss * trainer.current_gradient_accumulation_steps)
+        if trainer.accelerator.sync_gradients:
+            self._in_batch = False
+            self._carry_out(session, session.check())
+
+    def save(self, folder: Path) -> None:
+        session = self._session
+        if session is not None:
+            session.sync_log()
+            path = _state_file(folder, session.communicator.rank)
+            session.communicator.together(lambda: _engine.replace_file(path, session.engine.save()))
+
+    def _carry_out(self, session: Session, verdict: Verdict) -> None:
+        trainer = self._trainer
+        trainer.verdict = verdict
+        self._step.enter_context(session.stepping(verdict))
+        # Accelerate then leaves the optimizer alone, and the Trainer the schedule.
+        trainer.accelerator.gradient_state._set_sync_gradients(verdict.applied)
+        self._step.callback(trainer.accelerator.gradient_state._set_sync_gradients, True)
+        trainer.optimizer._is_overflow = not verdict.applied
+        if verdict.applied:
+            self._last_loss = verdict.loss
+
+    def _resume(self, session: Session, folder: Path, state: Any) -> None:
+        def read() -> str | None:
+            files = (_state_file(folder, rank) for rank in (session.communicator.rank, 0))
+            return next((_engine.read_text(file) for file in files if file.exists()), None)
+
+        saved = session.communicator.together(read)
+        if all(session.communicator.share(saved is not None)) and saved is not None:
+            session.load(saved)
+        else:
+            session.start_at(Position(state.global_step, state.global_step, int(state.epoch), 0))
+        # A checkpoint from an epoch's last step is written before that epoch has ended.
+        if session.position.epoch < int(state.epoch):
+            session.engine.end_epoch()
+
+    def _data_order(self) -> dict[str, int]:
+        trainer, args = self._trainer, self._trainer.args
+        order = {"seed": args.seed if args.data_seed is None else args.data_seed}
+        if not args.auto_find_batch_size:
+            order["global_batch_size"] = trainer.get_total_train_batch_size(args)
+        data = trainer.train_dataset
+        if isinstance(data, Sized) and not isinstance(data, IterableDataset):
+            order["data_size"] = len(data)
+        return order
+
+
+def _state_file(folder: Path, rank: int) -> Path:
+    return folder / f"spikeguard_state_{rank}.json"
+
+
+def _bases_before_mixin(cls: type) -> tuple[type, ...]:
+    return cls.__mro__[1 : cls.__mro__.index(GuardMixin)]

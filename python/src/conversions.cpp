@@ -1,0 +1,73 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.hpp"
+#include "guard/options_json.hpp"
+
+namespace spikeguard::python {
+
+nb::str to_text(std::string_view text) {
+  PyObject* decoded =
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace");
+  if (decoded == nullptr) throw nb::python_error();
+  return nb::steal<nb::str>(decoded);
+}
+
+nb::bytes to_bytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+nb::dict event_fields(const Event& event) {
+  nb::dict fields;
+  fields["kind"] = to_string(event.kind);
+  fields["signal"] = to_text(event.signal);
+  fields["action"] = to_string(event.action);
+  fields["batch"] = event.batch;
+  fields["since_batch"] = event.since_batch;
+  fields["value"] = event.value;
+  fields["expected"] = event.expected;
+  fields["limit"] = event.limit;
+  fields["ranks"] = event.ranks;
+  fields["host"] = to_text(event.host);
+  fields["micro_batch"] = event.micro_batch;
+  fields["parameters"] = to_text(event.parameters);
+  fields["origin"] = to_text(event.origin);
+  fields["transient"] = event.transient;
+  fields["remedy"] = to_text(event.remedy);
+  fields["message"] = to_text(describe(event));
+  return fields;
+}
+
+nb::dict verdict_fields(const Verdict& verdict) {
+  nb::list events;
+  for (const Event& event : verdict.events) events.append(event_fields(event));
+  nb::dict fields;
+  fields["batch"] = verdict.batch;
+  fields["applied"] = verdict.applied;
+  fields["action"] = to_string(verdict.action);
+  fields["events"] = events;
+  fields["loss"] = verdict.loss;
+  fields["grad_norm"] = verdict.grad_norm;
+  fields["lr_scale"] = verdict.lr_scale;
+  fields["excluded"] = verdict.excluded;
+  fields["overflow"] = verdict.overflow;
+  fields["stop"] = verdict.stop == Stop::none ? nb::none() : nb::cast(to_string(verdict.stop));
+  fields["rollback"] = nb::none();
+  if (const auto& rollback = verdict.rollback) {
+    fields["rollback"] = nb::make_tuple(rollback->to_batch, rollback->excluded.first,
+                                        rollback->excluded.last, rollback->attempt);
+  }
+  fields["reason"] = to_text(verdict.reason);
+  return fields;
+}
+
+GuardOptions options_from(const std::optional<std::filesystem::path>& config,
+                          std::string_view json) {
+  GuardOptions options;
+  if (config) options.load(*config);
+  read_options(parse_json(json, "the options"), options);
+  return options;
+}
+
+}  // namespace spikeguard::python
