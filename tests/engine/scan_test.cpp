@@ -49,7 +49,7 @@ void check_against_reference(TestTensor tensor) {
 BOOST_AUTO_TEST_CASE(every_length_and_alignment_gives_the_reference_norm) {
   on_every_target_and_type([](ScalarType type) {
     std::mt19937_64 random(1);
-    for (std::size_t size = 0; size < 200; ++size) {
+    for (std::size_t size = 0; size < 270; ++size) {
       check_against_reference(TestTensor(type, size, 0, size % 7).randomize(random));
     }
     const std::size_t piece = scanning::piece_bytes / scanning::element_bytes(type);
@@ -61,8 +61,8 @@ BOOST_AUTO_TEST_CASE(every_length_and_alignment_gives_the_reference_norm) {
 
 BOOST_AUTO_TEST_CASE(a_non_finite_element_is_found_at_every_place) {
   on_every_target_and_type([](ScalarType type) {
-    for (std::size_t place = 0; place < 111; ++place) {
-      TestTensor tensor(type, 111, place % 2 == 0 ? 0.5 : 0);
+    for (std::size_t place = 0; place < 239; ++place) {
+      TestTensor tensor(type, 239, place % 2 == 0 ? 0.5 : 0);
       tensor.set(place, non_finite_values[place % 3]);
       check_against_reference(tensor);
     }
@@ -90,7 +90,9 @@ BOOST_AUTO_TEST_CASE(rounding_errors_that_all_point_one_way_stay_within_the_boun
   on_every_target([] {
     // Each small square is just under half of the last place of a sum that began with 1.
     TestTensor tensor(ScalarType::fp32, 4096, 0.999 * 0x1p-12);
-    for (std::size_t i = 0; i < 64; ++i) tensor.set(i, 1);
+    for (std::size_t i = 0; i < 4096; ++i) {
+      if (i % 1024 < 32) tensor.set(i, 1);
+    }
     check_against_reference(tensor);
     check_against_reference(TestTensor(ScalarType::fp32, 300'000, 0.1));
   });

@@ -145,7 +145,7 @@ HWY_INLINE bool try_sum(const Piece& piece, SquareSum& result) {
   // No lane is rounded more than 20 times before it moves to a double, so the error of the norm
   // stays under 20 * 2^-25, or 6e-7.
   constexpr std::size_t steps_per_run = 16;
-  constexpr std::size_t prefetch_distance = 2048;
+  constexpr std::size_t prefetch_distance = 512;
   const Reals<Format> reals;
   const Reals<Fp64> doubles;
   const std::size_t pair = pair_bytes<Format>();
@@ -153,31 +153,35 @@ HWY_INLINE bool try_sum(const Piece& piece, SquareSum& result) {
   auto seen = hn::Zero(reals);
   std::size_t non_finite = 0;
 
-  std::byte* at = piece.data;
-  std::size_t left = piece.bytes;
-  while (left > 0) {
-    auto a = hn::Zero(reals), b = a, c = a, d = a;
-    for (std::size_t steps = std::min(steps_per_run, left / (2 * pair)); steps > 0; --steps) {
-      for (std::size_t line = 0; line < 2 * pair; line += 64) {
-        hwy::Prefetch(at + prefetch_distance + line);
+  // The four quarters are read side by side. The CPU's prefetcher follows each, so one core keeps
+  // more loads in flight than it does in one pass from end to end.
+  const std::size_t quarter = piece.bytes / (4 * pair) * pair;
+  for (std::size_t offset = 0; offset < quarter;) {
+    auto a = hn::Zero(reals), b = a, c = a, d = a, e = a, f = a, g = a, h = a;
+    const std::size_t end_of_run = std::min(quarter, offset + steps_per_run * pair);
+    for (; offset < end_of_run; offset += pair) {
+      std::byte* at = piece.data + offset;
+      for (std::size_t line = prefetch_distance; line < prefetch_distance + pair; line += 64) {
+        for (std::size_t k = 0; k < 4; ++k) hwy::Prefetch(at + k * quarter + line);
       }
       add_pair<Format, sift>(at, a, b, seen, non_finite);
-      add_pair<Format, sift>(at + pair, c, d, seen, non_finite);
-      at += 2 * pair;
-      left -= 2 * pair;
+      add_pair<Format, sift>(at + quarter, c, d, seen, non_finite);
+      add_pair<Format, sift>(at + 2 * quarter, e, f, seen, non_finite);
+      add_pair<Format, sift>(at + 3 * quarter, g, h, seen, non_finite);
     }
-    if (left >= pair && left < 2 * pair) {
-      add_pair<Format, sift>(at, a, b, seen, non_finite);
-      at += pair;
-      left -= pair;
+    total = add_widened<Format>(total, hn::Add(hn::Add(hn::Add(a, b), hn::Add(c, d)),
+                                               hn::Add(hn::Add(e, f), hn::Add(g, h))));
+  }
+
+  if (std::size_t offset = 4 * quarter; offset < piece.bytes) {
+    auto a = hn::Zero(reals), b = a;
+    for (; offset + pair <= piece.bytes; offset += pair) {
+      add_pair<Format, sift>(piece.data + offset, a, b, seen, non_finite);
     }
-    if (left > 0 && left < pair) {
-      HWY_ALIGN std::byte padded[2 * hn::MaxLanes(reals) * sizeof(typename Format::Bits)] = {};
-      std::memcpy(padded, at, left);
-      add_pair<Format, sift>(padded, c, d, seen, non_finite);
-      left = 0;
-    }
-    total = add_widened<Format>(total, hn::Add(hn::Add(a, b), hn::Add(c, d)));
+    HWY_ALIGN std::byte padded[2 * hn::MaxLanes(reals) * sizeof(typename Format::Bits)] = {};
+    std::memcpy(padded, piece.data + offset, piece.bytes - offset);
+    add_pair<Format, sift>(padded, a, b, seen, non_finite);
+    total = add_widened<Format>(total, hn::Add(a, b));
   }
 
   const double sum = hn::GetLane(hn::SumOfLanes(doubles, total));
