@@ -1,0 +1,31 @@
+# scripts/bench builds and runs these. `spikeguard_benchmarks` builds them all.
+add_custom_target(spikeguard_benchmarks)
+
+function(spikeguard_benchmark name)
+  add_executable(bench_${name} EXCLUDE_FROM_ALL ${ARGN})
+  spikeguard_target(bench_${name})
+  set_target_properties(bench_${name} PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/benchmarks UNITY_BUILD OFF)
+  target_include_directories(bench_${name} PRIVATE . ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(bench_${name} PRIVATE spikeguard_internals)
+  add_dependencies(spikeguard_benchmarks bench_${name})
+endfunction()
+
+spikeguard_benchmark(detector detector.cpp)
+
+if(SPIKEGUARD_CLI)
+  spikeguard_benchmark(growth growth.cpp)
+  target_link_libraries(bench_growth PRIVATE spikeguard_commands)
+endif()
+
+if(SPIKEGUARD_HAS_MPI)
+  spikeguard_benchmark(verdict verdict.cpp)
+  target_link_libraries(bench_verdict PRIVATE spikeguard::mpi)
+endif()
+
+if(SPIKEGUARD_HAS_TORCH)
+  find_package(hwy CONFIG REQUIRED)
+  spikeguard_benchmark(scan scan.cpp plain_read.cpp)
+  target_include_directories(bench_scan PRIVATE ${PROJECT_SOURCE_DIR}/torch_adapter/src)
+  target_link_libraries(bench_scan PRIVATE spikeguard::torch hwy::hwy)
+endif()

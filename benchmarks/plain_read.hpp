@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "scan/thread_team.hpp"
+
+namespace spikeguard::bench {
+
+/// Loads every byte with the CPU's widest vectors and does next to nothing with it: the floor under
+/// any scan. The work is cut up once, ahead of time.
+class PlainRead {
+ public:
+  void add(std::span<const std::byte> bytes);
+  void run(int threads);
+
+ private:
+  std::vector<std::span<const std::byte>> pieces_;
+  scanning::ThreadTeam team_;
+};
+
+}  // namespace spikeguard::bench

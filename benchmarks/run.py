@@ -1,0 +1,111 @@
+"""Measures spikeguard beside its peers. Run it on an idle machine.
+
+A figure is the worst of its cases. The exit code is 1 if a program fails, not if a bar is missed.
+"""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+from figures import FIGURES
+from paired import Paired
+
+HERE = Path(__file__).parent
+Results = dict[str, dict[str, Paired]]
+
+
+def commands() -> dict[str, list[str]]:
+    built = f"{os.environ['SPIKEGUARD_BUILD']}/benchmarks/bench_"
+    two_ranks = ["mpirun", "-n", "2"]
+    callback = [sys.executable, str(HERE / "callback.py")]
+    return {
+        "scan": [built + "scan"],
+        "verdict": [*two_ranks, built + "verdict"],
+        "callback": callback,
+        "callback_gloo": [*callback, "--ranks", "2"],
+        "step": [*two_ranks, built + "step"],
+        "detector": [built + "detector"],
+        "growth": [built + "growth"],
+        "memory": [*two_ranks, built + "memory"],
+    }
+
+
+def one_host_environment() -> dict[str, str]:
+    lines = (HERE.parent / "scripts/lib/one_host.env").read_text().splitlines()
+    settings = dict(line.split("=", 1) for line in lines if line[:1].isupper())
+    return {**settings, **os.environ}
+
+
+def measure(program: str) -> Results:
+    print(f"== Measuring {program}", file=sys.stderr)
+    finished = subprocess.run(
+        commands()[program],
+        # Only the scan is measured on more than one thread.
+        env=None if program == "scan" else one_host_environment(),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=False,
+    )
+    results: Results = {}
+    for line in finished.stdout.splitlines() if finished.returncode == 0 else []:
+        key, *fields = line.split("\t")
+        if key in FIGURES:
+            results.setdefault(key, {})[fields[0]] = Paired(*map(float, fields[1:]))
+    return results
+
+
+def worst_value(key: str, cases: dict[str, Paired]) -> float:
+    figure = FIGURES[key]
+    return figure.worst([figure.value(result) for result in cases.values()])
+
+
+def describe_machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
+
+
+def print_table(results: Results) -> None:
+    row = "{:<28}{:>10}{:>10}   {:<19}{}"
+    print(describe_machine(), "\n")
+    print(row.format("", "spikeguard", "peer", "figure", "").rstrip())
+    for key, cases in results.items():
+        figure = FIGURES[key]
+        worst = worst_value(key, cases)
+        notes = "; ".join(filter(None, [figure.verdict(worst), f"peer: {figure.peer}"]))
+        print(row.format(key, "", "", figure.kind.value.format(worst), notes))
+        for label, result in cases.items():
+            amounts = figure.amount(result.ours), figure.amount(result.peer)
+            value = figure.kind.value.format(figure.value(result))
+            print(row.format(f"  {label}", *amounts, value, "").rstrip())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("keys", nargs="*", metavar="KEY", help="only these: " + ", ".join(FIGURES))
+    parser.add_argument("--json", action="store_true", help="print an object of figures by key")
+    arguments = parser.parse_args()
+    keys = arguments.keys or list(FIGURES)
+    if unknown := [key for key in keys if key not in FIGURES]:
+        parser.error(f"{unknown[0]!r} is not one of: {', '.join(FIGURES)}")
+
+    measured: Results = {}
+    for program in dict.fromkeys(FIGURES[key].program for key in keys):
+        measured |= measure(program)
+    results = {key: measured[key] for key in keys if key in measured}
+    if arguments.json:
+        print(json.dumps({key: worst_value(key, results[key]) for key in results}, indent=2))
+    else:
+        print_table(results)
+    if missing := [key for key in keys if key not in results]:
+        print(f"scripts/bench: could not measure {', '.join(missing)}", file=sys.stderr)
+    return 1 if missing else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
