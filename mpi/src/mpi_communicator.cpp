@@ -88,7 +88,7 @@ struct MpiCommunicator::Impl {
     return bytes;
   }
 
-  std::vector<std::string> all_gather_at_once(std::string_view bytes,
+  std::vector<std::string> all_gather_at_once(std::span<const char> bytes,
                                               const std::vector<std::uint64_t>& lengths) const {
     const std::vector<int> counts(lengths.begin(), lengths.end());
     std::vector<int> starts(counts.size());

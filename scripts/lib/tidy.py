@@ -37,7 +37,8 @@ def is_clean(build: Path, unit: Path) -> bool:
     root = re.sub(r"[][\\.^$*+?(){}|]", r"\\\g<0>", str(ROOT))
     command = ["clang-tidy", "--quiet", f"-p={build}"]
     command += [f"--header-filter=^{root}/({folders})/", "--extra-arg=-Wno-unknown-warning-option"]
-    result = subprocess.run([*command, str(unit)], capture_output=True, text=True, check=False)
+    command += ["--extra-arg=-fmacro-backtrace-limit=1", str(unit)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout + result.stderr, flush=True)
     return result.returncode == 0
