@@ -128,7 +128,7 @@ configure() {
 }
 
 # The arguments for every part of the project but CUDA, which is built if nvcc is there.
-all_parts=(-DSPIKEGUARD_MPI=ON -DSPIKEGUARD_TORCH=ON)
+all_parts=(-DSPIKEGUARD_MPI=ON -DSPIKEGUARD_TORCH=ON -DSPIKEGUARD_PYTHON=ON)
 
 # compile FOLDER [TARGET...]
 compile() {
