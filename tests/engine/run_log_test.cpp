@@ -166,6 +166,13 @@ BOOST_FIXTURE_TEST_CASE(a_log_that_an_editor_saved_goes_on, LogFolder) {
              "0,1,3,,,1\n# new data\n1,2,2,,,\n2,3,,1,,\n");
 }
 
+BOOST_FIXTURE_TEST_CASE(a_batch_is_not_logged_twice_for_being_spelled_another_way, LogFolder) {
+  const std::string kept = header() + "0.0,1.0,3,,1.0\n10.5,a note,,,\n";
+  put_file(folder / "metrics.csv", kept + "10.0,2,3,,\n\"11\",3,3,,\n 12.00 ,4,3,,\n");
+  open(10).write(row(10));
+  BOOST_TEST(csv() == kept + "10,11,2.5,,\n");
+}
+
 BOOST_FIXTURE_TEST_CASE(foreign_files_are_never_destroyed, LogFolder) {
   for (const auto& theirs : std::initializer_list<std::pair<std::string, std::string_view>>{
            {"epoch,step,loss\n0,1,2.5\n", "Move it away"},

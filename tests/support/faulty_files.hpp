@@ -201,7 +201,7 @@ class FaultyFiles final : public Files {
 
   void operate(const std::filesystem::path& path) {
     if (!crashed_) {
-      if (remaining_ < 0 || remaining_-- > 0) return;
+      if (std::exchange(remaining_, std::max(remaining_ - 1, -1)) != 0) return;
       failed_ = true;
       if (is_crash(fault_)) crash(fault_);
     }

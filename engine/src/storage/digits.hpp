@@ -10,9 +10,9 @@ namespace spikeguard {
 /// The number that `digits` spells; empty for a sign, any other character or an overflow.
 inline std::optional<std::int64_t> parse_digits(std::string_view digits) {
   std::int64_t number = 0;
-  const char* const end = digits.data() + digits.size();
-  const auto [stop, error] = std::from_chars(digits.data(), end, number);
-  if (error != std::errc() || stop != end || digits.starts_with('-')) return std::nullopt;
+  if (digits.find_first_not_of("0123456789") != std::string_view::npos) return std::nullopt;
+  const auto result = std::from_chars(digits.data(), digits.data() + digits.size(), number);
+  if (result.ec != std::errc()) return std::nullopt;
   return number;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <utility>
 
 #include <fmt/format.h>
@@ -39,6 +40,15 @@ std::vector<std::string_view> raw_metrics_cells(std::string_view line) {
   }
   cells.push_back(line.substr(start));
   return cells;
+}
+
+// Also as a spreadsheet or data frame may have saved it: quoted, padded, or 17.0 for 17.
+std::optional<std::int64_t> metrics_index(std::string_view cell) {
+  cell.remove_prefix(std::min(cell.size(), cell.find_first_not_of(" \"")));
+  cell = cell.substr(0, cell.find_last_not_of(" \"") + 1);
+  const std::size_t point = cell.find_last_not_of('0');
+  const bool zero_fraction = point != std::string_view::npos && cell[point] == '.';
+  return parse_digits(zero_fraction ? cell.substr(0, point) : cell);
 }
 
 std::string metrics_number(double value) {
@@ -95,14 +105,14 @@ std::string MetricsFile::keep_rows_before(std::string_view text, std::int64_t ba
     const auto cells = raw_metrics_cells(line);
     const bool whole = cells.size() == value_columns_.size() + metrics_fixed_columns;
     if (!whole && text.empty() && !last_line_ended) continue;
-    const auto version = whole ? parse_digits(cells.back()) : std::nullopt;
+    const auto version = whole ? metrics_index(cells.back()) : std::nullopt;
     if (version > metrics_version) {
       throw InputError(fmt::format(
           "{} has format version {}, and this spikeguard reads up to {}; upgrade spikeguard",
           printable(path_.native()), *version, metrics_version));
     }
     // A line without a batch is a person's, and stays.
-    if (parse_digits(cells.front()) >= batch) continue;
+    if (metrics_index(cells.front()) >= batch) continue;
     has_version_ = has_version_ || version.has_value();
     kept.append(line).append("\n");
   }
