@@ -105,6 +105,13 @@ BOOST_FIXTURE_TEST_CASE(leftovers_are_cleaned_and_foreign_files_are_not, OneChec
   BOOST_TEST(real_files().list(place).size() == foreign.size() + 2);
 }
 
+BOOST_FIXTURE_TEST_CASE(a_removed_checkpoint_does_not_come_back_after_a_power_cut, OneCheckpoint) {
+  FaultyFiles files;
+  CheckpointFolder(folder / "run/checkpoints", files).remove(120);
+  files.crash(Fault::power_cut);
+  BOOST_TEST(checkpoints.batches().empty());
+}
+
 BOOST_AUTO_TEST_CASE(no_fault_loses_the_last_complete_checkpoint) {
   const auto scenario = [](const ScratchFolder& folder, FaultyFiles& files, Fault fault) {
     const std::vector<std::pair<std::int64_t, std::string>> plan{{10, "a"}, {20, "b"}, {20, "c"}};

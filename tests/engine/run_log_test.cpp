@@ -136,6 +136,16 @@ BOOST_FIXTURE_TEST_CASE(random_rewinds_leave_each_batch_once, LogFolder) {
   }
 }
 
+BOOST_FIXTURE_TEST_CASE(rewound_rows_do_not_come_back_after_a_power_cut, LogFolder) {
+  RunLog log = open(0);
+  for (const int batch : {0, 1, 2}) log.write(row(batch));
+  log.sync();
+  log.rewind(1);
+  fast_disk.crash(Fault::power_cut);
+  BOOST_CHECK(csv_batches(folder) == Batches{0});
+  BOOST_CHECK(event_batches(folder) == Batches{0});
+}
+
 BOOST_FIXTURE_TEST_CASE(tensorboard_can_be_off, LogFolder) {
   open(0, false).write(row(0));
   BOOST_TEST(!std::filesystem::exists(folder / "tensorboard"));

@@ -20,7 +20,7 @@ namespace spikeguard::test {
 enum class Fault {
   /// The operation fails and does nothing. Later ones work.
   error,
-  /// The same, but a write stores half of its bytes first.
+  /// The same, but a write stores half of its bytes first, and a sync has its effect.
   full_disk,
   /// The process dies, half-way through if it was writing. What it wrote stays.
   kill,
@@ -165,12 +165,16 @@ class FaultyFiles final : public Files {
       content_->untouched = std::min<std::size_t>(content_->untouched, size);
     }
     void sync() override {
+      if (owner_->tears_next_write() && !is_crash(owner_->fault_)) persist();
       owner_->operate(path_);
-      content_->on_disk = content_->cached;
-      content_->untouched = content_->cached.size();
+      persist();
     }
 
    private:
+    void persist() {
+      content_->on_disk = content_->cached;
+      content_->untouched = content_->cached.size();
+    }
     void store(std::string_view bytes) {
       real_->append(bytes);
       content_->cached += bytes;
