@@ -76,7 +76,7 @@ class LogReader {
   std::unique_ptr<Impl> impl_;
 };
 
-/// Prints the remaining rows as CSV: `step,loss,grad_norm`, then any further signals asked for.
+/// Prints the remaining rows as CSV: `step,loss,grad_norm`, then the further signals.
 void write_converted(LogReader& reader, std::ostream& out);
 
 }  // namespace spikeguard::logs

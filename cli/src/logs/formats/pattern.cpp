@@ -1,0 +1,65 @@
+#include <utility>
+
+#include <fmt/format.h>
+#include <re2/re2.h>
+
+#include "logs/formats/formats.hpp"
+#include "logs/lines.hpp"
+#include "logs/strings.hpp"
+#include "spikeguard/errors.hpp"
+
+namespace spikeguard::logs {
+namespace {
+
+class PatternSource final : public Source {
+ public:
+  PatternSource(std::unique_ptr<Input> input, const std::string& pattern, Context& context)
+      : lines_(std::move(input), context.notes), builder_(context), regex_(pattern, RE2::Quiet) {
+    if (!regex_.ok()) {
+      throw InputError("--pattern is not a regular expression: " + printable(regex_.error()));
+    }
+    for (const auto& [group, name] : regex_.CapturingGroupNames()) {
+      columns_.emplace_back(group, context.names.id(name));
+    }
+    if (columns_.empty()) {
+      throw InputError(R"(--pattern needs a named group, as in 'cost=(?P<loss>\S+)')");
+    }
+    groups_.resize(regex_.NumberOfCapturingGroups() + 1);
+  }
+
+  bool next(Record& record) override {
+    for (std::string_view line; lines_.next(line);) {
+      if (!regex_.Match({line.data(), line.size()}, 0, line.size(), RE2::UNANCHORED, groups_.data(),
+                        static_cast<int>(groups_.size()))) {
+        continue;
+      }
+      for (const auto& [group, name] : columns_) {
+        const std::string_view text(groups_[group].data(), groups_[group].size());
+        const bool ends_file =
+            lines_.open_ended() && text.data() + text.size() == line.data() + line.size();
+        builder_.add_cell(name, text, DecimalMark::point, ends_file);
+      }
+      builder_.finish(record, lines_.number());
+      return true;
+    }
+    return false;
+  }
+
+  bool ended() const override { return lines_.ended(); }
+
+ private:
+  Lines lines_;
+  RecordBuilder builder_;
+  RE2 regex_;
+  std::vector<std::pair<std::size_t, NameId>> columns_;
+  std::vector<re2::StringPiece> groups_;
+};
+
+}  // namespace
+
+std::unique_ptr<Source> read_pattern(std::unique_ptr<Input> input, const std::string& pattern,
+                                     Context& context) {
+  return std::make_unique<PatternSource>(std::move(input), pattern, context);
+}
+
+}  // namespace spikeguard::logs

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "logs/input.hpp"
+#include "logs/names.hpp"
+#include "logs/notes.hpp"
+#include "logs/numbers.hpp"
+
+namespace spikeguard::logs {
+
+/// What the readers of one log share.
+struct Context {
+  Notes notes;
+  Follow follow = Follow::no;
+  Names names;
+};
+
+struct Field {
+  NameId name;
+  double value;
+};
+
+/// The build of a console line. A trainer prints every step alike, so a loss on a line of another
+/// build is a summary, a setting or prose.
+struct LineShape {
+  bool named_step = false;
+  bool step_last = false;  ///< the step comes after the loss
+  bool counter = false;    ///< it has an unnamed "50/200"
+  bool bar = false;        ///< a progress bar, which is drawn many times over
+
+  auto operator<=>(const LineShape&) const = default;
+};
+
+/// The named numbers of one row, line, object or event, before any of them is chosen.
+struct Record {
+  struct Text {
+    NameId name;
+    std::string text;
+  };
+
+  std::vector<Field> fields;
+  /// Text that is an error if its column is chosen.
+  std::vector<Text> texts;
+  std::int64_t line = 0;  ///< 0 where the format has no lines
+  LineShape shape;
+
+  std::optional<double> find(NameId name) const;
+};
+
+/// One format's reader.
+class Source {
+ public:
+  virtual ~Source() = default;
+  /// Overwrites `record`, or returns false if there is none now.
+  virtual bool next(Record& record) = 0;
+  /// After `next` returned false: there never will be one.
+  virtual bool ended() const = 0;
+};
+
+/// Collects a record, and applies the rules that hold in every format.
+class RecordBuilder {
+ public:
+  explicit RecordBuilder(Context& context) : context_(context) {}
+
+  void add(NameId name, double value) { record_.fields.push_back({name, value}); }
+  /// For a number that took `width` characters. If the file ends with it and it is narrower than
+  /// all that came before, it was cut off and is left out.
+  void add_written(NameId name, double value, std::size_t width, bool ends_file);
+  /// A number, a word for a missing one, or a label such as "val".
+  void add_cell(NameId name, std::string_view text, DecimalMark mark = DecimalMark::point,
+                bool ends_file = false);
+  void set_phase(Phase phase) { phase_ = phase; }
+
+  const Record& so_far() const { return record_; }
+  /// Hands the record over and begins the next. False if it has no number.
+  bool finish(Record& record, std::int64_t line);
+
+ private:
+  Context& context_;
+  Record record_;
+  Phase phase_ = Phase::unsaid;
+  std::string metric_;
+};
+
+bool has_validation_loss(const Record& record, const Names& names);
+/// For text in a column that was chosen.
+[[noreturn]] void fail_on_cell(const Record& record, const Record::Text& text, const Names& names);
+/// A digest of some values, with one more.
+std::uint64_t mixed(std::uint64_t digest, double value);
+
+/// The name of a value that was logged in a phase: "loss" during validation is "val loss".
+NameId name_in_phase(Names& names, NameId name, Phase phase);
+
+/// The names of columns that have none, from the numbers in their first rows.
+std::vector<std::string> positional_names(const std::vector<std::vector<double>>& rows);
+
+}  // namespace spikeguard::logs
