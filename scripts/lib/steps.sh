@@ -67,7 +67,7 @@ create_conda_environment() {
     rm -rf "$prefix"
   fi
   say "Installing environment.yml into $prefix (about 5 GB)"
-  or_advise env CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
+  or_advise env CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true CONDA_CHANNELS=conda-forge \
     "$conda_tool" env "$verb" --quiet --prefix "$prefix" --file "$root/environment.yml"
 }
 
