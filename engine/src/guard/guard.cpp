@@ -56,7 +56,8 @@ void Guard::meet() { impl_->assembly.meet(Call::meet, impl_->position.batch); }
 void Guard::fail(std::string_view message) {
   impl_->board.forget();
   impl_->first_attempt.clear();
-  impl_->assembly.meet(Call::fail, impl_->position.batch, Testimony{.failure{message}});
+  impl_->assembly.meet(Call::fail, impl_->position.batch,
+                       Testimony{.failure = std::string(message)});
   throw RankFailure(std::string(message));
 }
 
