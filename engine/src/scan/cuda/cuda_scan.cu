@@ -14,13 +14,14 @@ namespace {
 
 // Empty if the kernels can run on every visible device.
 std::string find_obstacle() {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return "there is no NVIDIA driver";
   int devices = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&devices); status != cudaSuccess) {
     cudaGetLastError();
     return cudaGetErrorString(status);
   }
-  int driver = 0;
-  cudaDriverGetVersion(&driver);
   for (int device = 0; device < devices; ++device) {
     int generation = 0;
     cudaDeviceGetAttribute(&generation, cudaDevAttrComputeCapabilityMajor, device);
