@@ -28,6 +28,7 @@ OperatorTraits traits_of(std::string_view name) {
       .builds_masks =
           is({"log", "log2", "log10", "log1p", "to", "_to_copy", "type_as", "copy", "add", "sub"}),
       .normalizes = has("softmax") || has("attention") || has("cross_entropy") || is({"logsumexp"}),
+      .absorbs_masks = (has("softmax") && !has("log")) || has("attention"),
       .multiplies_matrices = is({"linear", "matmul", "mm", "bmm", "addmm", "einsum"}),
       .embeds = name.starts_with("embedding"),
   };

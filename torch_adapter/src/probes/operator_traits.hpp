@@ -22,6 +22,8 @@ struct OperatorTraits {
   bool builds_masks = false;
   /// It takes -inf for a mask.
   bool normalizes = false;
+  /// It also turns the mask into zeros, so an infinity in its result is another one.
+  bool absorbs_masks = false;
   bool multiplies_matrices = false;
   bool embeds = false;
 };

@@ -69,8 +69,9 @@ SuspectPtr Suspects::trace_nan(const Evidence& evidence) {
 
 SuspectPtr Suspects::trace_infinity(const Evidence& evidence) {
   const bool discards = evidence.traits.selects && !evidence.output.alarming();
-  const auto* source = likeliest(evidence.inputs, [discards](auto& census) {
-    return census.negative > 0 || (census.positive > 0 && !discards);
+  const auto* source = likeliest(evidence.inputs, [&](auto& census) {
+    return (census.negative > 0 && !evidence.traits.absorbs_masks) ||
+           (census.positive > 0 && !discards);
   });
   if (discards) {
     for (const auto& input : evidence.inputs) {
