@@ -18,7 +18,7 @@ enum class EventKind { spike, non_finite, drift, level_shift };
 
 struct DetectorOptions {
   /// How many recent values the spread is measured over.
-  int window = 256;
+  int window = 1024;
   /// How far past the expected value a spike is, in standard deviations.
   double threshold = 6.0;
   /// How many values are seen before a finite one can be flagged.
@@ -28,7 +28,7 @@ struct DetectorOptions {
   Mode mode = Mode::min;
   /// A spike must also be this far from the expected value...
   std::optional<double> atol;
-  /// ...and this share of it away.
+  /// ...and this share of it away. Unset: 4% at the default threshold.
   std::optional<double> rtol;
   Rule rule = Rule::adaptive;
 

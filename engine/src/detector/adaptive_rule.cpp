@@ -1,7 +1,10 @@
 #include "detector/adaptive_rule.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numbers>
+#include <span>
 
 #include "detector/detector_options.hpp"
 #include "detector/saved_fields.hpp"
@@ -9,46 +12,72 @@
 namespace spikeguard {
 namespace {
 
-constexpr std::size_t trend_length = 32;
-constexpr double largest_value = 1e150;
 constexpr double no_limit = std::numeric_limits<double>::infinity();
+// Larger values are taken as this one, so that sums of squares stay finite.
+constexpr double largest_value = 1e150;
+
+// The least margin, as a share of the level, at the default threshold.
+constexpr double smooth_share = 0.04;
+// An average strays less than one value does.
+constexpr double drift_share = 0.55;
+constexpr double rank_exponent = 1.0 / 6;
 
 }  // namespace
 
 AdaptiveRule::AdaptiveRule(const DetectorOptions& options, int ranks)
-    : options_(options), widening_(std::pow(ranks, 0.2)), errors_(options.window) {
-  recent_.reserve(trend_length);
+    : options_(options),
+      ranks_(ranks),
+      rank_widening_(std::pow(ranks, rank_exponent)),
+      errors_(options.window) {
   forecast();
 }
 
-void AdaptiveRule::forecast() {
-  const auto count = static_cast<Eigen::Index>(recent_.size());
-  if (count == 0) {
-    expected_ = std::numeric_limits<double>::quiet_NaN();
-    return;
-  }
-  const Eigen::Map<const Eigen::ArrayXd> values(recent_.data(), count);
-  const double half = static_cast<double>(count - 1) / 2;
-  const auto places = Eigen::ArrayXd::LinSpaced(count, -half, half);
-  const double slope = count > 1 ? (values * places).sum() / places.square().sum() : 0;
-  expected_ = (values * 1.0).mean() + std::min(slope, 0.0) * (half + 1);
-  const Errors errors = errors_.summary();
-  const double size = std::max(errors_.size(), 1);
-  const double share = std::max(0.04, 16 / (size * size) / 2);
-  spread_ = widening_ * std::max({std::sqrt(errors.squares / size), errors.second / 4,
-                                  share * std::abs(expected_) / 6});
+double AdaptiveRule::inside(double value) const {
+  return std::clamp(worse_direction(options_.mode) * value, -largest_value, largest_value);
 }
 
-double AdaptiveRule::smoothed(double value) const { return average_ + 0.2 * (value - average_); }
+void AdaptiveRule::forecast() {
+  if (learnt_ == 0) {
+    expected_ = std::numeric_limits<double>::quiet_NaN();
+    margin_ = drift_margin_ = no_limit;
+    return;
+  }
+  const auto length = std::clamp<std::int64_t>(learnt_ / 4, row_length, TrendLine::capacity);
+  expected_ = line_.predict(static_cast<int>(std::min(length, learnt_)));
+
+  // A spread from few values is often too small, and among many ranks some rank's always is.
+  const double doubt = row_length / static_cast<double>(learnt_);
+  double widening = rank_widening_;
+  if (learnt_ < 16) widening = std::max(widening, std::pow(ranks_ / 4.0, doubt / 2));
+  const double share = std::max(options_.rtol ? 0 : smooth_share, doubt * doubt / 2);
+  const double level = std::abs(expected_);
+  const double noise = errors_.spread() * (1 + doubt) * widening;
+  const double least = share * level * (1 / DetectorOptions{}.threshold);
+  spread_ = std::max(noise, least);
+  drift_spread_ = std::max(drift_share * noise, least);
+
+  const double tolerance = std::max(options_.atol.value_or(0), options_.rtol.value_or(0) * level);
+  margin_ = std::max(options_.threshold * spread_, tolerance);
+  drift_margin_ = std::max(options_.threshold * drift_spread_, tolerance);
+  // After nothing but zeros, every rank in turn would stop the job with its first other value.
+  if (margin_ == 0 && ranks_ > 1) margin_ = drift_margin_ = no_limit;
+}
+
+std::optional<EventKind> AdaptiveRule::classify(double value) const {
+  if (value - expected_ > margin_) {
+    const bool in_row = row_count_ > 0 && row_[0] > expected_;
+    if (in_row) return row_count_ == row_length - 1 ? EventKind::level_shift : EventKind::spike;
+    // A value that crept over the limit is no fault of its batch.
+    return value - line_.newest() > margin_ / 2 ? EventKind::spike : EventKind::drift;
+  }
+  if (drift_.rise_with(value) > drift_margin_) return EventKind::drift;
+  return std::nullopt;
+}
 
 Judgement AdaptiveRule::judge(double value) const {
   const double worse = worse_direction(options_.mode);
-  const bool ready = seen_ >= std::max(options_.warmup, 3);
-  const double tolerance =
-      std::max(options_.atol.value_or(0), options_.rtol.value_or(0) * std::abs(expected_));
-  const double margin = ready ? std::max(options_.threshold * spread_, tolerance) : no_limit;
   Judgement judgement{.expected = worse * expected_,
-                      .limit = worse * (ready ? expected_ + margin : no_limit)};
+                      .limit = worse * (is_warm() ? expected_ + margin_ : no_limit)};
   if (!std::isfinite(value)) {
     if (options_.finite_only) {
       judgement.event = EventKind::non_finite;
@@ -57,74 +86,122 @@ Judgement AdaptiveRule::judge(double value) const {
     }
     return judgement;
   }
-  if (!ready) return judgement;
-  const double error = worse * value - expected_;
-  const double rise = (smoothed(worse * value) - lowest_) / 0.6;
-  if (std::max(error, rise) > 0) judgement.score = std::max(error, rise) / spread_;
-  if (error > margin) {
-    judgement.event = streak_ >= 3 ? EventKind::level_shift : EventKind::spike;
-    if (streak_ >= 3) judgement.age = streak_;
-  } else if (rise > margin) {
-    judgement.event = EventKind::drift;
-    judgement.age = lowest_age_;
-  }
-  return judgement;
-}
+  if (!is_warm()) return judgement;
 
-void AdaptiveRule::move_to(double value) {
-  if (!std::isfinite(value)) return;
-  lowest_ = average_ =
-      std::clamp(worse_direction(options_.mode) * value, -largest_value, largest_value);
-  std::ranges::fill(recent_, average_);
-  streak_ = lowest_age_ = 0;
-  forecast();
+  const double taken = inside(value);
+  const auto score = [](double excess, double spread) { return excess > 0 ? excess / spread : 0; };
+  judgement.score =
+      std::max(score(taken - expected_, spread_), score(drift_.rise_with(taken), drift_spread_));
+  judgement.event = classify(taken);
+  if (judgement.event == EventKind::level_shift) judgement.age = row_count_;
+  if (judgement.event == EventKind::drift) judgement.age = std::min(drift_.age(), learnt_);
+  return judgement;
 }
 
 Judgement AdaptiveRule::update(double value) {
   const Judgement judgement = judge(value);
   if (!std::isfinite(value)) return judgement;
-  const double worse = worse_direction(options_.mode);
-  const double taken = std::clamp(worse * value, -largest_value, largest_value);
-  if (judgement.event == EventKind::level_shift) {
-    move_to(value);
-  } else if (judgement.event == EventKind::spike) {
-    if (streak_++ == 0) errors_.push(worse * judgement.limit - expected_);
-  } else {
-    streak_ = 0;
-    if (seen_ > 0) errors_.push(taken - expected_);
-    if (recent_.size() == trend_length) recent_.erase(recent_.begin());
-    recent_.push_back(taken);
-    average_ = seen_ > 0 ? smoothed(taken) : taken;
-    if (seen_ < 8 || judgement.event || average_ < lowest_ || ++lowest_age_ > 300) {
-      lowest_ = average_;
-      lowest_age_ = 0;
-    }
-  }
+  const double taken = inside(value);
+  // The warmup only keeps quiet: a wild value stays out of the statistics all the same.
+  learn(taken, is_warm() || is_starting() ? judgement.event : classify(taken));
   ++seen_;
   forecast();
   return judgement;
 }
 
+void AdaptiveRule::learn(double value, std::optional<EventKind> event) {
+  const bool jumped = event && event != EventKind::drift;
+  if (is_starting() && !jumped) return learn_first(value);
+  if (!is_starting()) ++learnt_;
+  // A sudden fall is no event, but it would tilt the line and inflate the spread.
+  if (jumped || expected_ - value > margin_ / 2) return learn_outlier(value);
+
+  row_count_ = 0;
+  errors_.push(std::min(value - expected_, margin_));
+  if (event) return move_to(value - expected_ > margin_ ? value : drift_.average_with(value));
+  line_.push(value);
+  if (learnt_ < 2 * std::int64_t{row_length}) return drift_.reset(value);
+  drift_.push(value, expected_, drift_margin_);
+}
+
+void AdaptiveRule::learn_first(double value) {
+  row_count_ = 0;
+  if (learnt_ > 0) errors_.push((value - line_.newest()) / std::numbers::sqrt2);
+  line_.push(value);
+  drift_.reset(value);
+  if (++learnt_ < row_length) return;
+
+  // These values were never judged, so the one that is far from all others is judged now.
+  Row values;
+  std::ranges::copy(line_.values().last<row_length>(), values.begin());
+  Row sorted = values;
+  std::ranges::sort(sorted);
+  if (sorted[1] - sorted[0] > sorted[3] - sorted[2]) std::ranges::reverse(sorted);
+  const double usual = std::max(10 * std::abs(sorted[2] - sorted[0]), std::abs(sorted[1]) / 2);
+  if (usual > 0 && std::abs(sorted[3] - sorted[2]) > usual) {
+    std::ranges::replace(values, sorted[3], sorted[1]);
+  }
+  start_from(values);
+}
+
+void AdaptiveRule::learn_outlier(double value) {
+  if (row_count_ > 0 && (row_[0] > expected_) != (value > expected_)) row_count_ = 0;
+  row_[row_count_++] = value;
+  const double distance = std::abs(value - expected_);
+  // Outliers count a little, since they may be the tail of the noise. Without a scale, they give
+  // it.
+  if (row_count_ == 1) errors_.push(margin_ > 0 ? std::min(distance, margin_ / 2) : distance);
+  if (row_count_ < row_length) return;
+
+  // The old spread still holds after a clean step down, as at the start of an epoch.
+  const auto [lowest, highest] = std::ranges::minmax(row_);
+  if (value > expected_ || highest - lowest > margin_) start_from(row_);
+  move_to(value);
+}
+
+void AdaptiveRule::start_from(Row values) {
+  start_again();
+  for (const double value : values) {
+    if (learnt_++ > 0) errors_.push((value - line_.newest()) / std::numbers::sqrt2);
+    line_.push(value);
+  }
+  drift_.reset(values.back());
+}
+
+void AdaptiveRule::start_again() {
+  learnt_ = row_count_ = 0;
+  errors_.clear();
+  forecast();
+}
+
+void AdaptiveRule::move_to(double level) {
+  line_.fill(level);
+  drift_.reset(level);
+  row_count_ = 0;
+}
+
 Json AdaptiveRule::save() const {
   return {{"seen", seen_},
-          {"streak", streak_},
-          {"recent", saved_numbers(recent_)},
-          {"errors", saved_numbers(errors_.values())},
-          {"phase", errors_.phase()},
-          {"average", average_},
-          {"lowest", lowest_},
-          {"lowest_age", lowest_age_}};
+          {"learnt", learnt_},
+          {"line", saved_numbers(line_.values())},
+          {"errors", errors_.save()},
+          {"drift", drift_.save()},
+          {"row", saved_numbers(std::span(row_).first(row_count_))}};
 }
 
 void AdaptiveRule::load(const Fields& state) {
   seen_ = read_saved_count(state, "seen");
-  streak_ = read_saved_count(state, "streak");
-  recent_ = read_saved_numbers(state, "recent", largest_value);
-  errors_.assign(read_saved_numbers(state, "errors", no_limit),
-                 static_cast<int>(read_saved_count(state, "phase", largest_window)));
-  average_ = read_saved_number(state, "average", largest_value);
-  lowest_ = read_saved_number(state, "lowest", largest_value);
-  lowest_age_ = read_saved_count(state, "lowest_age");
+  learnt_ = read_saved_count(state, "learnt", seen_);
+  const std::vector<double> line = read_saved_numbers(state, "line", largest_value);
+  if (line.size() != TrendLine::capacity) state.refuse("line", "a list of 32 numbers");
+  for (const double value : line) line_.push(value);
+  errors_.load(state.object("errors"));
+  // A prediction from values of the largest size can be a little larger.
+  drift_.load(state.object("drift"), 4 * largest_value);
+  const std::vector<double> row = read_saved_numbers(state, "row", largest_value);
+  if (row.size() >= row_length) state.refuse("row", "a list of at most 3 numbers");
+  std::ranges::copy(row, row_.begin());
+  row_count_ = static_cast<int>(row.size());
   forecast();
 }
 

@@ -1,10 +1,11 @@
 #pragma once
 
-#include <algorithm>
+#include <array>
 #include <cstdint>
-#include <vector>
 
-#include "detector/sliding_window.hpp"
+#include "detector/drift_watch.hpp"
+#include "detector/error_window.hpp"
+#include "detector/trend_line.hpp"
 #include "spikeguard/detector.hpp"
 #include "support/json.hpp"
 
@@ -17,42 +18,52 @@ class AdaptiveRule {
 
   Judgement judge(double value) const;
   Judgement update(double value);
-  /// Takes `value` as the new level.
-  void move_to(double value);
+  /// Forgets the level and the spread, and learns them from the next values.
+  void start_again();
+  /// Counts any further drift from here.
+  void accept_drift() { drift_.reset(drift_.average_with(line_.newest())); }
 
   Json save() const;
+  /// Throws InputError.
   void load(const Fields& state);
 
  private:
-  struct Errors {
-    Errors() = default;
-    explicit Errors(double error) : squares(error * error), largest(std::abs(error)) {}
-    Errors operator+(const Errors& other) const {
-      Errors sum;
-      sum.squares = squares + other.squares;
-      sum.largest = std::max(largest, other.largest);
-      sum.second = std::max({second, other.second, std::min(largest, other.largest)});
-      return sum;
-    }
-    double squares = 0;
-    double largest = 0;
-    double second = 0;
-  };
+  /// This many values make a level, at the start and after a shift.
+  static constexpr int row_length = 4;
+  using Row = std::array<double, row_length>;
 
+  double inside(double value) const;
+  bool is_starting() const { return learnt_ < row_length; }
+  bool is_warm() const { return seen_ >= options_.warmup && learnt_ > 0; }
+  std::optional<EventKind> classify(double value) const;
+
+  void learn(double value, std::optional<EventKind> event);
+  void learn_first(double value);
+  void learn_outlier(double value);
+  void start_from(Row values);
+  void move_to(double level);
   void forecast();
-  double smoothed(double value) const;
 
   DetectorOptions options_;
-  double widening_;
-  std::vector<double> recent_;
-  SlidingWindow<Errors> errors_;
+  int ranks_;
+  double rank_widening_;
+
+  /// Finite values in all, and since the last start.
   std::int64_t seen_ = 0;
-  std::int64_t streak_ = 0;
-  double average_ = 0;
-  double lowest_ = 0;
-  std::int64_t lowest_age_ = 0;
+  std::int64_t learnt_ = 0;
+  TrendLine line_;
+  ErrorWindow errors_;
+  DriftWatch drift_;
+  /// The outliers in a row so far, all on one side.
+  Row row_{};
+  int row_count_ = 0;
+
+  // What follows from the above for the next value.
   double expected_ = 0;
   double spread_ = 0;
+  double margin_ = 0;
+  double drift_spread_ = 0;
+  double drift_margin_ = 0;
 };
 
 }  // namespace spikeguard

@@ -13,7 +13,8 @@ inline constexpr int largest_window = 1'000'000;
 /// What to multiply a value by, so that larger is worse.
 constexpr double worse_direction(Mode mode) { return mode == Mode::min ? 1 : -1; }
 
-/// Throws InputError that names the field (after `prefix`, such as "loss."), its value and the rule.
+/// Throws InputError that names the field (after `prefix`, such as "loss."), its value and the
+/// rule.
 void validate(const DetectorOptions& options, std::string_view prefix = {});
 
 /// The options as the fields of a signal in an options file.

@@ -28,9 +28,11 @@ std::vector<double> read_saved_numbers(const Fields& state, std::string_view key
   return values;
 }
 
-double read_saved_number(const Fields& state, std::string_view key, double largest) {
+double read_saved_number(const Fields& state, std::string_view key, double least, double most) {
   const double value = state.number(key);
-  if (!is_within(value, largest)) state.refuse(key, "a finite number");
+  if (std::isnan(value) || value < least || value > most) {
+    state.refuse(key, fmt::format("from {:.3g} to {:.3g}", least, most));
+  }
   return value;
 }
 

@@ -34,13 +34,11 @@ Judgement SignalScorer::judge_mean(double mean) const {
 }
 
 void SignalScorer::learn(std::optional<double> own, std::optional<double> mean) {
-  const bool shifted = mean && judges_mean() && mean_.update(*mean).event == EventKind::level_shift;
+  const auto shared = mean && judges_mean() ? mean_.update(*mean).event : std::nullopt;
   if (!judges_own()) return;
-  if (shifted) {
-    std::get<AdaptiveRule>(own_.impl_->rule).move_to(own.value_or(*mean));
-  } else if (own) {
-    own_.update(*own);
-  }
+  if (own) own_.update(*own);
+  if (shared == EventKind::level_shift) std::get<AdaptiveRule>(own_.impl_->rule).start_again();
+  if (shared == EventKind::drift) std::get<AdaptiveRule>(own_.impl_->rule).accept_drift();
 }
 
 Json SignalScorer::save() const {

@@ -21,8 +21,8 @@ class SignalScorer {
   Judgement judge_mean(double mean) const;
 
   /// Each detector that is given a value learns from it. After an applied batch that is both;
-  /// after a skipped one, only those whose judgement was an event. When the mean shifts its level,
-  /// the own detector follows, so that the ranks do not each discover the shift in turn.
+  /// after a skipped one, only those whose judgement was an event. When the mean shifts or drifts,
+  /// the own detector accepts that, so that the ranks do not each discover it in turn.
   void learn(std::optional<double> own, std::optional<double> mean);
 
   Json save() const;

@@ -12,7 +12,7 @@ void validate(const GuardOptions& options);
 
 /// Everything that an options file can hold, with its version:
 ///
-///     {"version": 1, "loss": {"window": 256, "threshold": 6, "on_spike": "skip", ...},
+///     {"version": 1, "loss": {"window": 1024, "threshold": 6, "on_spike": "skip", ...},
 ///      "grad_norm": {...}, "signals": {"accuracy": {...}}, "on_non_finite_gradient": "skip",
 ///      "max_grad_norm": null, "lookback": 0, "budget": {...}, "rollback": {...}}
 Json options_to_json(const GuardOptions& options);
