@@ -89,13 +89,21 @@ class SignalFigure {
 
   line(name, column, style, rows = extremeRows(column, this.rows, this.drawable)) {
     const x = rows.map((row) => this.run.x[row]);
-    return { name, x, y: rows.map((row) => column[row]), mode: "lines", hoverinfo: "skip", ...style };
+    const y = rows.map((row) => column[row]);
+    return { name, x, y, mode: "lines", hoverinfo: "skip", ...style };
+  }
+
+  eventText({ event: { row, kind, action, value, expected, limit, ranks }, count }) {
+    return hoverText(`${this.place(row)}: ${kind}`, { value, expected, limit }, ranks,
+      `action: ${action}`, count > 1 && `and ${count - 1} more here`);
   }
 
   valueTrace() {
     const { value, expected, limit } = this.signal;
     const rows = extremeRows(value, this.rows, this.drawable);
-    const text = rows.map((row) =>
+    // A marker and the line under it must say the same, since the mouse may land on either.
+    const marked = new Map(this.marks.map((mark) => [mark.event.row, this.eventText(mark)]));
+    const text = rows.map((row) => marked.get(row) ??
       hoverText(this.place(row), { value: value[row], expected: expected[row], limit: limit[row] }));
     const mode = rows.length < 60 ? "lines+markers" : "lines";
     const look = { line: { color: COLORS.value, width: 1.4 }, marker: { size: 4 } };
@@ -120,9 +128,7 @@ class SignalFigure {
       name: kind.replace("_", " "),
       x: marks.map(({ event }) => this.run.x[event.row]),
       y: marks.map(({ event }) => height(event.value)),
-      text: marks.map(({ event: { row, action, value, expected, limit, ranks }, count }) =>
-        hoverText(`${this.place(row)}: ${kind}`, { value, expected, limit }, ranks,
-          `action: ${action}`, count > 1 && `and ${count - 1} more here`)),
+      text: marks.map((mark) => this.eventText(mark)),
       mode: "markers",
       marker: { ...MARKERS[kind], size: 9, line: { color: "#fff", width: 1 } },
       hoverinfo: "text",
@@ -150,7 +156,8 @@ class SignalFigure {
         x: spans.map(({ from, to }) => (Math.max(from, left) + Math.min(to, right)) / 2),
         y: spans.map(() => 0.025),
         text: spans.map(({ text }) => plainText(text)),
-        mode: "markers", marker: { symbol: "square", size: 7, color: COLORS.excluded }, hoverinfo: "text",
+        mode: "markers", hoverinfo: "text",
+        marker: { symbol: "square", size: 7, color: COLORS.excluded },
       },
       {
         ...common, name: "restart",

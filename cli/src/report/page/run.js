@@ -116,7 +116,8 @@ function markedEvents(events, [from, to]) {
 function onePerBucket(items, place, [left, right]) {
   const kept = new Map();
   for (const item of items) {
-    kept.set(String(place(item).map((x) => Math.floor((BUCKETS * (x - left)) / (right - left)))), item);
+    const buckets = place(item).map((x) => Math.floor((BUCKETS * (x - left)) / (right - left)));
+    kept.set(String(buckets), item);
   }
   return [...kept.values()];
 }
