@@ -151,9 +151,9 @@ void try_settings(const std::vector<Trial>& trials, const TuneRequest& request, 
 void choose_settings(Tuning& tuning) {
   for (SignalTuning& signal : tuning.signals) choose(signal, {});
   for (SignalTuning& signal : tuning.signals) {
-    std::vector<bool> wanted;
+    std::vector<bool> wanted(tuning.bad.size());
     for (std::size_t fault = 0; fault < tuning.bad.size(); ++fault) {
-      wanted.push_back(signal.settings[signal.chosen].caught[fault] || !is_caught(tuning, fault));
+      wanted[fault] = signal.settings[signal.chosen].caught[fault] || !is_caught(tuning, fault);
     }
     choose(signal, wanted);
     DetectorOptions& options = signal_options(tuning.options, signal.signal).detector;

@@ -94,7 +94,7 @@ void LogSource::read_all() {
 std::optional<std::filesystem::path> LogSource::run_file(std::string_view name) const {
   if (!reader_.columns().own_log || path_ == "-") return std::nullopt;
   std::error_code ignored;
-  const std::filesystem::path file =
+  std::filesystem::path file =
       (std::filesystem::is_directory(path_, ignored) ? path_ : path_.parent_path()) / name;
   if (!std::filesystem::exists(file, ignored)) return std::nullopt;
   return file;

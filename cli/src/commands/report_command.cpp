@@ -15,9 +15,17 @@ namespace spikeguard::cli {
 namespace {
 
 // A log that cannot be tuned on is still worth drawing.
-Json trade_off_data(const analysis::Series& series, const analysis::TuneRequest& request) {
+Json trade_off_data(const analysis::Series& series, analysis::TuneRequest request) {
+  constexpr std::size_t long_log = 200'000;
+  if (series.rows() > long_log) request.windows = {request.options.loss.detector.window};
   try {
-    return tuning_data(analysis::tune({&series, 1}, request));
+    analysis::Tuning tuning = analysis::tune({&series, 1}, request);
+    if (series.rows() > long_log) {
+      tuning.warnings.emplace_back(
+          "The log is long, so only thresholds were compared. `spikeguard tune` also compares "
+          "windows.");
+    }
+    return tuning_data(tuning);
   } catch (const analysis::NothingToTune& error) {
     return {{"signals", Json::array()},
             {"warnings", Json::array({fmt::format("There is none: {}.", error.what())})}};

@@ -223,8 +223,8 @@ function drawTradeOff(chart, tuning) {
   // Far above the budget, the curves hold nothing to choose from.
   const marked = Math.max(rate(tuning.before), rate(tuning.chosen));
   const top = Math.max(6 * tuning.budget, 5e4 / steps, 1.3 * marked);
-  const spikes = [tuning.before, tuning.chosen].map(({ spike }) => Math.log10(decodeNumber(spike)));
-  const range = [Math.min(...spikes) - 0.5, Math.max(...spikes) + 0.4];
+  const spikes = [tuning.before, tuning.chosen].map(({ spike }) => decodeNumber(spike));
+  const range = [0, 1.8 * Math.max(...spikes)];
   const budget = {
     type: "line", name: "budget", showlegend: true,
     xref: "paper", x0: 0, x1: 1, y0: tuning.budget, y1: tuning.budget,
@@ -233,7 +233,7 @@ function drawTradeOff(chart, tuning) {
   return Plotly.newPlot(chart, traces, {
     ...BASE_LAYOUT,
     margin: { l: 64, r: 8, t: 10, b: 44 },
-    xaxis: { ...GRID, ...LOG_AXIS, range, title: { text: "smallest spike detected" } },
+    xaxis: { ...GRID, range, title: { text: "smallest spike detected" } },
     yaxis: { ...GRID, range: [-0.04 * top, top], title: { text: "false alarms per 10,000" } },
     shapes: [budget],
   }, { ...PLOT_CONFIG, doubleClick: "reset" });

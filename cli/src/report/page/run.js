@@ -3,11 +3,17 @@
 // A view has at most this many buckets, each drawn as its lowest and its highest value.
 const BUCKETS = 1000;
 
-function decodeColumn({ bytes, base64 }) {
+function decodeBase64(base64) {
+  if (Uint8Array.fromBase64) return Uint8Array.fromBase64(base64);
   const text = atob(base64);
   const raw = new Uint8Array(text.length);
   for (let i = 0; i < text.length; i++) raw[i] = text.charCodeAt(i);
-  return bytes === 4 ? new Float32Array(raw.buffer) : new Float64Array(raw.buffer);
+  return raw;
+}
+
+function decodeColumn({ bytes, base64 }) {
+  const { buffer } = decodeBase64(base64);
+  return bytes === 4 ? new Float32Array(buffer) : new Float64Array(buffer);
 }
 
 // JSON has no NaN or infinity, so those come as text.
