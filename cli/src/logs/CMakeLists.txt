@@ -11,8 +11,6 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS *.cpp formats/*.cpp)
 add_library(spikeguard_logs STATIC ${sources})
 spikeguard_target(spikeguard_logs)
-# These files are small beside the headers that they share.
-set_target_properties(spikeguard_logs PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
 target_include_directories(spikeguard_logs PUBLIC ..)
 target_include_directories(spikeguard_logs SYSTEM PRIVATE ${SPIKEGUARD_RAPIDJSON_INCLUDE_DIR})
 target_link_libraries(spikeguard_logs PUBLIC spikeguard_internals PRIVATE re2::re2 ZLIB::ZLIB)

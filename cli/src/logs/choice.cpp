@@ -100,7 +100,9 @@ class Chooser {
   }
 
   NameId named(const std::string& text, const char* flag) const {
-    const NameIds found = survey_.matching(text);
+    NameIds found = survey_.matching(text);
+    keep_best(found, [&](NameId name) { return !meaning(name).held_out(); });
+    if (one_run(found)) keep_outermost(found);
     if (found.size() == 1) return found[0];
     if (!found.empty()) {
       throw InputError(fmt::format("{} {} could be any of:{}", flag, shown(text), list(found)));
@@ -119,6 +121,16 @@ class Chooser {
         if (chosen(text.name)) fail_on_cell(record, text, names_);
       }
     }
+  }
+
+  bool one_run(const NameIds& names) const {
+    return std::ranges::all_of(names, [&](NameId name) {
+      return run_of(names_[name].text) == run_of(names_[names[0]].text);
+    });
+  }
+
+  void keep_outermost(NameIds& names) const {
+    keep_best(names, [&](NameId name) { return -std::ranges::count(names_[name].text, '/'); });
   }
 
   void drop_rarer(NameIds& names, std::size_t factor, bool only_strays = false) const {
@@ -149,10 +161,8 @@ class Chooser {
     NameIds names = seen_;
     std::erase_if(names, [&](NameId name) { return !could_be_loss(name); });
     if (names.empty()) return find_unnamed_loss();
-    const bool one_run = std::ranges::all_of(names, [&](NameId name) {
-      return run_of(names_[name].text) == run_of(names_[names[0]].text);
-    });
-    if (one_run) drop_rarer(names, 5, true);
+    const bool same_run = one_run(names);
+    if (same_run) drop_rarer(names, 5, true);
     // An epoch's summary line may well have the plainer name.
     if (format_ == Format::console) drop_rarer(names, 10);
     keep_best(names, [&](NameId name) { return meaning(name).loss; });
@@ -160,10 +170,10 @@ class Chooser {
       // A training loss that only comes beside the validation loss was measured with it.
       keep_best(names, [&](NameId name) { return survey_[name].beside_validation < count(name); });
       keep_best(names, [&](NameId name) { return count(name); });
-    } else if (one_run) {
+    } else if (same_run) {
       drop_rarer(names, 10);
     }
-    if (one_run) drop_copies(names);
+    if (same_run) drop_copies(names);
     if (names.size() == 1) return names[0];
     throw InputError("several columns could be the training loss. Choose one with --loss NAME:" +
                      list(names));
@@ -178,6 +188,7 @@ class Chooser {
     if (format_ == Format::pattern && seen_.empty()) {
       throw InputError("--pattern finds no number in any line");
     }
+    if (format_ == Format::csv && seen_.empty()) throw InputError("it has a header but no rows");
     throw InputError(fmt::format(
         "read as {}, it has no training loss. Name one with --loss NAME{}.{}",
         formats[static_cast<std::size_t>(format_)].in_words,
@@ -211,7 +222,7 @@ class Chooser {
     keep_best(names, [&](NameId name) { return meaning(name).grad_norm; });
     drop_rarer(names, 2);
     keep_best(names, [&](NameId name) { return folder_of(names_[name].text) == folder_of(loss); });
-    keep_best(names, [&](NameId name) { return -std::ranges::count(names_[name].text, '/'); });
+    keep_outermost(names);
     drop_copies(names);
     if (names.size() == 1) return names[0];
     if (!names.empty()) {
@@ -227,7 +238,7 @@ class Chooser {
     const NameId lead = choice_.lead();
     std::vector<const Record*> records;
     for (const Record& record : survey_.records) {
-      if (record.find(lead) && choice_.shape.value_or(record.shape) == record.shape) {
+      if (record.find(lead) && record.shape.fits(choice_.shape.value_or(record.shape))) {
         records.push_back(&record);
       }
     }

@@ -17,6 +17,8 @@ class LineFilter {
   bool accept(Record& record);
 
  private:
+  bool accompanied(const Record& record) const;
+  bool looks_usual(const Record& record, bool has_step) const;
   bool accept_as_stage(Record& record);
 
   const Choice& choice_;
@@ -25,6 +27,8 @@ class LineFilter {
   bool others_stand_apart_ = false;
   /// Losses that are printed between the training lines, and so belong to the same stage.
   std::set<NameId> bystanders_;
+  /// What the training lines print beside the loss. Without a step, only that marks them.
+  std::set<NameId> companions_;
   std::optional<NameId> stage_loss_;
   std::optional<double> last_step_;
 };

@@ -17,6 +17,8 @@
 namespace spikeguard::logs {
 
 struct LogReader::Impl {
+  static constexpr int waits_for_rest_of_row = 10;
+
   Impl(std::filesystem::path file, ReadOptions read_options)
       : path(std::move(file)),
         name(path == "-" ? "standard input" : printable(path.string())),
@@ -47,7 +49,7 @@ struct LogReader::Impl {
   // A followed log cannot be surveyed for long. Its first lines may be of another kind than the
   // rest, or have only some of a step's values, except in a table.
   bool enough_for_now(const Survey& survey) const {
-    const std::size_t fewest = log.format == Format::csv ? 1 : 3;
+    const std::size_t fewest = log.format == Format::csv && !survey.awaits_values() ? 1 : 3;
     return survey.most_losses() >= fewest && survey.has_all_asked_for();
   }
 
@@ -109,7 +111,7 @@ struct LogReader::Impl {
   }
 
   bool next(Row& row) {
-    for (bool waited = false;;) {
+    for (int waits = 0;;) {
       if (rows->take(row)) {
         if (context.follow == Follow::no || history.is_new(row)) return true;
       } else if (finished) {
@@ -120,12 +122,12 @@ struct LogReader::Impl {
       } else if (log.source->ended()) {
         rows->flush();
         finished = true;
-      } else if (waited && rows->holds_a_row()) {
+      } else if (waits >= waits_for_rest_of_row && rows->holds_a_row()) {
         rows->flush();
       } else {
         if (!rows->holds_a_row()) history.reached_end();
         wait();
-        waited = true;
+        ++waits;
       }
     }
   }

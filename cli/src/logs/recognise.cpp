@@ -76,9 +76,9 @@ struct Guess {
 Guess guess_format(std::string_view head, const std::vector<std::string>& lines) {
   if (starts_event_file(head)) return {Format::tensorboard};
   refuse_binary(head);
-  if (lines.size() > 1 && looks_like_json_lines(lines)) return {Format::jsonl};
+  if (looks_like_json_lines(lines)) return {Format::jsonl};
   if (looks_like_json_document(head)) {
-    return {Format::json, lines.size() > 1 || head.find('[') != head.npos};
+    return {Format::json, lines.size() > 2 || head.find('[') != head.npos};
   }
   std::optional<TableLayout> table = find_table(lines);
   const int known = table ? table->known_columns : 0;

@@ -60,7 +60,7 @@ void RecordBuilder::add_cell(NameId name, std::string_view text, DecimalMark mar
   }
   text = trimmed(text).substr(0, longest_label);
   if (meaning.names_phase) phase_ = std::max(phase_, phase_of_label(text));
-  if (meaning.names_metric) metric_ = text;
+  if (meaning.names_metric || (meaning.names_phase && metric_.empty())) metric_ = text;
   record_.texts.push_back({name, std::string(text)});
 }
 

@@ -20,7 +20,8 @@ Match match_of(const std::string& name, const std::string& text) {
   const auto want = words_of(text);
   if (want.empty()) return Match::none;
   if (have == want) return Match::words;
-  const bool ends_in_it = words_of(leaf_of(name)) == want || name.ends_with(" - " + text);
+  const bool ends_in_it =
+      words_of(leaf_of(name)) == want || name.ends_with(" - " + text) || name.ends_with("/" + text);
   return ends_in_it ? Match::ending : Match::none;
 }
 

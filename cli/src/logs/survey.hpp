@@ -31,6 +31,8 @@ class Survey {
   /// How often the most frequent of the possible losses has come.
   std::size_t most_losses() const { return most_losses_; }
   bool has_all_asked_for() const;
+  /// A name that could become a column is known, but has had no value.
+  bool awaits_values() const { return awaited_ > 0; }
 
   const Tally& operator[](NameId name) const;
   /// The names that have a value, in order of appearance.
@@ -60,7 +62,6 @@ class Survey {
   std::size_t added_ = 0;
   std::size_t room_used_ = 0;
   std::size_t most_losses_ = 0;
-  /// Wanted names, such as those of a header, that have had no value yet.
   std::size_t awaited_ = 0;
 };
 

@@ -120,7 +120,7 @@ int grad_norm_fit(std::string_view metric, const Words& all) {
   Words words = words_from_part_with(metric, is.gradient_norm);
   const bool plainly = !words.empty() || any_in(all, is.gradient);
   if (words.empty()) words = words_from_part_with(metric, is.norm);
-  if (words.empty()) return 0;
+  if (words.empty()) return all.size() == 1 && all[0] == "grad" ? 1 : 0;
   // A bare "norm" is the gradient's, but "weights/norm" is not.
   if (!plainly) words = all;
   const bool before_clipping = has_word(words, "pre") || has_word(words, "before");

@@ -87,7 +87,7 @@ class ConsoleSource final : public Source {
     const Meaning meaning = name ? names_[*name].meaning : Meaning{};
     const bool placed = meaning.step != StepFit::none;
     if (pair.out_of ? !placed && meaning.loss <= LossFit::implied : leads_line(pair, text)) {
-      if (!seen_.loss || !seen_.counter || bar) seen_.counter = pair.value;
+      if (!seen_.loss || (!seen_.counter && !seen_.step) || bar) seen_.counter = pair.value;
       return;
     }
     const std::string_view rest = text.substr(pair.end);
@@ -136,7 +136,7 @@ class ConsoleSource final : public Source {
     builder_.finish(record, lines_.number());
     record.shape = {.named_step = seen.step.has_value(),
                     .step_last = seen.step_last,
-                    .counter = seen.counter && !seen.step,
+                    .counter = seen.counter.has_value(),
                     .bar = bar && seen.counter};
     if (record.shape.bar && seen.loss) {
       hold_bar(std::move(record), {epoch_ ? epoch_->value : 0, *seen.counter});

@@ -142,7 +142,7 @@ bool looks_like_json_lines(const std::vector<std::string>& lines) {
     const std::string_view text = trimmed(line);
     return text.starts_with('{') && trimmed(text.substr(1)).starts_with('"') && text.ends_with('}');
   });
-  return 2 * static_cast<std::size_t>(objects) >= lines.size();
+  return objects > 1 && 2 * static_cast<std::size_t>(objects) >= lines.size();
 }
 
 }  // namespace spikeguard::logs

@@ -45,6 +45,8 @@ class KeyValueScanner {
   char peek(std::size_t at) const { return char_at(line_, at); }
   std::size_t after_blanks(std::size_t at) const { return skip_while(line_, at, is_blank); }
 
+  bool follows_number() const { return !found_.empty() && after_number_ == at_; }
+
   bool number_at(std::size_t at) const {
     if (peek(at) == '-' || peek(at) == '+') ++at;
     if (is_digit(peek(at))) return true;
@@ -70,8 +72,7 @@ class KeyValueScanner {
     } while (std::string_view("/.-@").find(peek(end)) != std::string_view::npos &&
              is_word_character(peek(end + 1)));
     const std::string_view word = line_.substr(at_, std::min(end - at_, limits::name_bytes));
-    const bool after_number = !found_.empty() && after_blanks(number_end_) == at_;
-    number_end_ = line_.size();
+    const bool after_number = follows_number();
     at_ = end;
     const std::string lower = lowered(word.substr(0, longest_aside));
     if (peek(at_) == '(' && is_number_wrapper(lower)) return;
@@ -79,6 +80,7 @@ class KeyValueScanner {
       assigned_ = true;
       return;
     }
+    if (assigned_ && is_missing(word)) words_.clear();  // "val: n/a" says nothing of the rest
     if (assigned_) drop_words();
     const char next = peek(after_blanks(at_));
     const bool names_value = next == ':' || next == '=';
@@ -106,15 +108,24 @@ class KeyValueScanner {
     // "Step [10/50]", "step #10", "loss - 2.5", "loss -> 2.5".
     if (c == '-' && peek(at_) == '>') ++at_;
     const bool leads_in = c == '[' || c == '(' || c == '#' || c == '-';
-    if (!leads_in || !number_at(after_blanks(at_))) drop_words();
+    const std::size_t next = after_blanks(peek(at_) == '[' ? at_ + 1 : at_);
+    if (!leads_in || !number_at(next)) drop_words();
   }
 
-  // A word in brackets belongs to the key: "loss (avg)", "Epoch(val)", "time (ms)".
+  // A word in brackets belongs to the key: "loss (avg)", "Epoch(val)", "time (ms)". After a value,
+  // it belongs to that: "loss 2.5 (val)".
   bool take_aside() {
     const std::string_view rest = line_.substr(at_ + 1, longest_aside);
     const std::size_t size = skip_while(rest, 0, [](char c) { return is_letter(c) || c == '/'; });
-    if (words_.empty() || assigned_ || size == 0 || char_at(rest, size) != ')') return false;
-    add_word(rest.substr(0, size));
+    if (assigned_ || size == 0 || char_at(rest, size) != ')') return false;
+    const std::string_view word = rest.substr(0, size);
+    if (!words_.empty()) {
+      add_word(word);
+    } else if (follows_number() && found_.back().value != std::floor(found_.back().value)) {
+      found_.back().phase = std::max(found_.back().phase, phase_of_word(lowered(word)));
+    } else {
+      return false;
+    }
     at_ += size + 2;
     return true;
   }
@@ -136,7 +147,7 @@ class KeyValueScanner {
     }
     pair.key = take_key(whole);
     pair.phase = phase_;
-    number_end_ = at_;
+    after_number_ = after_blanks(at_);
     found_.push_back(std::move(pair));
   }
 
@@ -215,7 +226,7 @@ class KeyValueScanner {
   std::vector<KeyValue>& found_;
   std::vector<std::string_view> words_;
   std::size_t at_ = 0;
-  std::size_t number_end_ = 0;
+  std::size_t after_number_ = 0;
   Phase phase_ = Phase::unsaid;
   bool assigned_ = false;
   bool boxed_ = false;

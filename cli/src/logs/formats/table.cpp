@@ -32,7 +32,7 @@ class TableSource final : public Source {
         continue;
       }
       if (!splitter_.inside_quotes()) {
-        if (line.starts_with('#') && !is_missing(line.substr(0, 4))) continue;
+        if (is_comment(line)) continue;
         row_line_ = lines_.number();
       }
       if (splitter_.feed(line)) {

@@ -13,6 +13,7 @@ namespace spikeguard::logs {
 namespace {
 
 constexpr char single_column = '\n';
+constexpr std::size_t longest_title = 10;
 
 struct SplitLine {
   std::size_t index = 0;
@@ -29,7 +30,7 @@ SplitLines split_all(const std::vector<std::string>& lines, char delimiter) {
   CellSplitter splitter(delimiter);
   for (std::size_t index = 0; index < lines.size(); ++index) {
     const std::string_view text = lines[index];
-    const bool comment = !splitter.inside_quotes() && text.starts_with('#');
+    const bool comment = !splitter.inside_quotes() && is_comment(text);
     if (!splitter.feed(text.substr(comment ? 1 : 0))) continue;
     if (splitter.cells().size() > limits::names) return {};
     if (text.find_first_not_of("-=+|:,; \t") == text.npos) continue;
@@ -92,6 +93,14 @@ bool mostly_rows(const SplitLines& lines, std::size_t first, std::size_t width, 
   return rows >= others;
 }
 
+// A few lines with numbers, far down in prose or source code, are no table.
+bool outweighs_title(const SplitLines& lines, std::size_t first_row) {
+  const auto above =
+      std::count_if(lines.begin(), lines.begin() + static_cast<std::ptrdiff_t>(first_row),
+                    [](const SplitLine& line) { return !line.comment; });
+  return static_cast<std::size_t>(above) <= std::max(longest_title, lines.size() - first_row);
+}
+
 std::optional<TableLayout> with_header(const SplitLines& lines, char delimiter) {
   std::optional<TableLayout> best;
   std::size_t best_at = 0;
@@ -101,6 +110,7 @@ std::optional<TableLayout> with_header(const SplitLines& lines, char delimiter) 
     if (2 * line.numbers >= line.filled || (width < 2 && delimiter != single_column)) continue;
     if (!mostly_rows(lines, at + 1, width, delimiter)) continue;
     const int known = count_known_columns(line);
+    if (known < 2 && !outweighs_title(lines, at + 1)) continue;
     const bool has_rows = at + 1 < lines.size();
     const bool needs_names = is_loose(delimiter) || width == 1 || line.numbers > 0 || line.comment;
     if ((needs_names && known == 0) || (!has_rows && (at > 0 || needs_names || known == 0))) {
@@ -130,7 +140,8 @@ std::optional<TableLayout> without_header(const SplitLines& lines, char delimite
   if (first == lines.end()) return std::nullopt;
   const auto first_at = static_cast<std::size_t>(first - lines.begin());
   const std::size_t width = first->cells.size();
-  if (!mostly_rows(lines, first_at, width, delimiter)) return std::nullopt;
+  if (!mostly_rows(lines, first_at, width, delimiter) || !outweighs_title(lines, first_at))
+    return std::nullopt;
   const DecimalMark mark = find_decimal_mark(lines, first_at, delimiter);
   std::vector<std::vector<double>> rows;
   for (const SplitLine& line : lines) {
@@ -167,6 +178,13 @@ std::optional<TableLayout> find_table(const std::vector<std::string>& lines) {
   // A title with the word "loss" is no header for rows that have several columns.
   if (named && unnamed && named->header.size() < unnamed->header.size()) return unnamed;
   return named ? named : unnamed;
+}
+
+bool is_comment(std::string_view line) {
+  if (!line.starts_with('#')) return false;
+  // A spreadsheet's "#N/A" or "#DIV/0!" is a cell.
+  const std::string_view cell = line.substr(0, line.find_first_of(",;\t "));
+  return cell != "#N/A" && !(is_upper(char_at(cell, 1)) && cell.find_first_of("!?") != cell.npos);
 }
 
 std::string_view column_name(std::string_view cell) {

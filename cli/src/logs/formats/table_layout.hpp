@@ -23,6 +23,8 @@ struct TableLayout {
 /// The table that these first lines of a file begin, if they do.
 std::optional<TableLayout> find_table(const std::vector<std::string>& lines);
 
+bool is_comment(std::string_view line);
+
 /// A header cell, less a comment sign before it and the quote that shields it from spreadsheets.
 std::string_view column_name(std::string_view cell);
 

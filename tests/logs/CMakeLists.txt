@@ -1,0 +1,18 @@
+if(NOT TARGET spikeguard_logs)
+  return()
+endif()
+
+find_package(ZLIB REQUIRED)
+spikeguard_test_program(logs_tests *_test.cpp)
+target_compile_definitions(logs_tests PRIVATE
+  SPIKEGUARD_LOG_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/samples")
+target_link_libraries(logs_tests PRIVATE spikeguard_logs spikeguard_test_main ZLIB::ZLIB)
+add_test(NAME logs COMMAND logs_tests)
+
+# scripts/fuzz-logs gives the compiler flags that this needs.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  add_executable(logs_fuzzer EXCLUDE_FROM_ALL fuzzer.cpp)
+  spikeguard_target(logs_fuzzer)
+  target_include_directories(logs_fuzzer PRIVATE ..)
+  target_link_libraries(logs_fuzzer PRIVATE spikeguard_logs -fsanitize=fuzzer)
+endif()

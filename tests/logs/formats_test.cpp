@@ -1,0 +1,84 @@
+#include "logs/reading.hpp"
+
+namespace spikeguard::logs::test {
+BOOST_AUTO_TEST_SUITE(formats)
+
+BOOST_AUTO_TEST_CASE(numbers_without_a_header) {
+  BOOST_TEST(rows_of("2.5\n-inf\nnan\n1e-3\n") == "0,2.5, 1,-inf, 2,nan, 3,0.001,");
+  BOOST_TEST(rows_of("2,5\n2,25\n") == "0,2.5, 1,2.25,");
+  BOOST_TEST(rows_of("5 2.5\n6 2.25\n") == "5,2.5, 6,2.25,");
+  BOOST_TEST(rows_of("1700000000123 2.5 5\n1700000000456 2.25 6\n") == "5,2.5, 6,2.25,");
+  BOOST_TEST(rows_of("5,2.5,0.1\n6,2.25,0.1\n", {.loss = "column 2"}) == "5,2.5, 6,2.25,");
+}
+
+BOOST_AUTO_TEST_CASE(tables_in_other_shapes) {
+  BOOST_TEST(rows_of("| step | loss |\n|---|---|\n| 1 | 2.5 |\n") == "1,2.5,");
+  BOOST_TEST(rows_of("# step  loss\n  1   2.5\n 10   tensor(2.25)\n") == "1,2.5, 10,2.25,");
+  BOOST_TEST(rows_of("step,loss\n1,2.5\nloss,step\n2.25,2\n") == "1,2.5, 2,2.25,");
+  BOOST_TEST(rows_of("step,type,value\n0,hella,0.25\n0,train,2.5\n0,val,9.5\n") == "0,2.5,");
+}
+
+BOOST_AUTO_TEST_CASE(a_damaged_table_names_the_line) {
+  BOOST_TEST(says(rows_of("loss,step\n2.5,1\n#DIV/0!,2\n"), "line 3, \"loss\" holds \"#DIV/0!\""));
+  BOOST_TEST(says(rows_of("step,loss\n1,2.5\n2,2.3,2.25\n"), "line 3 has 3 cells"));
+  BOOST_TEST(says(rows_of("step,loss\n1,2.5\n2,\"2.5\n3,2\n4,2\n"), "line 3 opens a quote"));
+  BOOST_TEST(says(rows_of("step\tloss\n1\t2,500\n2\t2,250\n"), "decimals or thousands"));
+}
+
+BOOST_AUTO_TEST_CASE(json_in_other_shapes) {
+  BOOST_TEST(rows_of("[2.5, Infinity, -Infinity]") == "0,2.5, 1,inf, 2,-inf,");
+  BOOST_TEST(rows_of("[[1.7e9, 5, 2.5], [1.8e9, 6, 2.25]]") == "5,2.5, 6,2.25,");
+  BOOST_TEST(rows_of(R"({"columns": ["loss", "step"], "data": [[2.5, 5]]})") == "5,2.5,");
+  BOOST_TEST(rows_of(R"({"5": {"loss": 2.5}, "6": {"loss": 2.25}})") == "5,2.5, 6,2.25,");
+  BOOST_TEST(rows_of(R"({"loss": [{"step": 5, "value": 2.5}]})") == "5,2.5,");
+  BOOST_TEST(rows_of(R"({"step": 5, "loss": 2.5})") == "5,2.5,");
+  BOOST_TEST(rows_of(sample("trainer_state.json"), {.loss = "eval_loss", .grad_norm = "none"}) ==
+             "20,9.5,");
+}
+
+BOOST_AUTO_TEST_CASE(damaged_json_names_the_line) {
+  BOOST_TEST(says(rows_of("{\"loss\": [\n1,\n2 3]}"), "line 3 is not valid JSON"));
+  const Outcome lines = read_bytes("{\"loss\": 1}\n{\"lo{\"loss\": 2}\n{\"loss\": 3}\n");
+  BOOST_TEST(lines.rows == "0,1, 1,3,");
+  BOOST_TEST(says(lines.notes, "such as line 2"));
+}
+
+BOOST_AUTO_TEST_CASE(the_files_of_a_tensorboard_run_follow_each_other) {
+  const ScratchFolder folder;
+  write_file(folder / "train/events.out.tfevents.1.host", sample("simple.tfevents"));
+  write_file(folder / "train/events.out.tfevents.2.host", sample("tensor.tfevents"));
+  write_file(folder / "validation/events.out.tfevents.1.host", sample("simple.tfevents"));
+  LogReader reader(folder.path(), {});
+  BOOST_TEST(steps_of(reader) == "10 20 30 40 !10 20 30 40");
+}
+
+BOOST_AUTO_TEST_CASE(tensorboard_runs_are_not_mixed) {
+  const ScratchFolder folder;
+  write_file(folder / "a/events.out.tfevents.1.host", sample("simple.tfevents"));
+  write_file(folder / "b/events.out.tfevents.1.host", sample("tensor.tfevents"));
+  BOOST_TEST(says(read_path(folder.path()).error, "\"b - Loss/train\""));
+  BOOST_TEST(read_path(folder.path(), {.loss = "b - Loss/train"}).rows == sample_rows);
+}
+
+BOOST_AUTO_TEST_CASE(a_damaged_event_is_left_out_with_a_warning) {
+  std::string bytes = sample("simple.tfevents");
+  bytes[bytes.rfind("Loss/train") + 13] ^= 1;
+  const Outcome outcome = read_bytes(bytes);
+  BOOST_TEST(outcome.rows == "10,4.5,1.5 20,4.25,2.5 30,nan,0.5");
+  BOOST_TEST(says(outcome.notes, "damaged events"));
+  BOOST_TEST(says(read_bytes(bytes.substr(0, bytes.size() - 3)).notes, "cut off"));
+}
+
+BOOST_AUTO_TEST_CASE(a_pattern_names_the_columns) {
+  const std::string text = "#5 => 2.5 <1.5>\nnoise\n#6 => nan\n";
+  BOOST_TEST(
+      rows_of(text, {.pattern = R"(#(?P<step>\d+) => (?P<loss>\S+)( <(?P<grad_norm>.*)>)?)"}) ==
+      "5,2.5,1.5 6,nan,");
+  BOOST_TEST(says(rows_of(text, {.pattern = "(?P<loss>"}), "not a regular expression"));
+  BOOST_TEST(says(rows_of(text, {.pattern = "=> (.*)"}), "needs a named group"));
+  BOOST_TEST(says(rows_of(text, {.pattern = "cost (?P<loss>.*)"}), "no number in any line"));
+  BOOST_TEST(says(rows_of(text, {.pattern = "(?P<loss>.*)"}), "which is not a number"));
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+}  // namespace spikeguard::logs::test
