@@ -24,7 +24,7 @@ struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
 struct dim3 {
-  explicit dim3(unsigned size = 0) : x(size) {}
+  explicit dim3(unsigned size = 0) noexcept : x(size) {}
   unsigned x;
 };
 inline dim3 threadIdx, blockIdx;

@@ -43,15 +43,24 @@ struct Allocation {
 
 int current_device = 0;
 std::map<const char*, Allocation> allocations;
-// The default streams come first. None is ever removed, since an event may outlive its stream.
-std::deque<EmulatedStream> streams{{.device = 0}, {.device = 1}};
 // For each shuffle of a kernel, what each lane of the running warp gave to it.
 std::vector<std::array<std::uint64_t, warp_size>> shuffles;
 std::size_t next_shuffle = 0;
 
-bool fails() { return emulator::calls_until_failure >= 0 && emulator::calls_until_failure-- == 0; }
+// The default streams come first. None is ever removed, since an event may outlive its stream.
+std::deque<EmulatedStream>& streams() {
+  static std::deque<EmulatedStream> all{{.device = 0}, {.device = 1}};
+  return all;
+}
 
-EmulatedStream& resolve(cudaStream_t stream) { return stream ? *stream : streams[current_device]; }
+bool fails() {
+  if (emulator::calls_until_failure < 0) return false;
+  return emulator::calls_until_failure-- == 0;
+}
+
+EmulatedStream& resolve(cudaStream_t stream) {
+  return stream ? *stream : streams()[current_device];
+}
 
 int place_of(const void* memory, std::size_t bytes) {
   const auto* first = static_cast<const char*>(memory);
@@ -137,7 +146,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
-  *stream = &streams.emplace_back(EmulatedStream{.device = current_device});
+  *stream = &streams().emplace_back(EmulatedStream{.device = current_device});
   return cudaSuccess;
 }
 
