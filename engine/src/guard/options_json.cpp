@@ -9,6 +9,7 @@
 #include <fmt/ranges.h>
 
 #include "detector/detector_options.hpp"
+#include "guard/options_file.hpp"
 #include "guard/signals.hpp"
 #include "storage/files.hpp"
 #include "support/text.hpp"
@@ -188,6 +189,10 @@ void read_options(const Json& json, GuardOptions& options) {
   if (fields.has("rollback")) read_rollback_options(fields.object("rollback"), result.rollback);
   validate(result);
   options = std::move(result);
+}
+
+std::string options_file_text(const GuardOptions& options) {
+  return dump_json(options_to_json(options), 2) + "\n";
 }
 
 GuardOptions GuardOptions::lightning() {

@@ -28,14 +28,20 @@ Record::Record(Communicator& communicator, const GuardOptions& options, Files& f
 // Returns the lines in force as JSON Lines.
 std::string Record::open(const GuardOptions& options, Files& files) {
   std::string text;
-  std::unordered_set<std::string> known;
-  const auto take = [&](const ExclusionRecord& record) {
+  // The same line can stand twice, with a rollback between that superseded the first.
+  std::unordered_multiset<std::string> unmatched;
+  const auto take = [&](const ExclusionRecord& record, bool is_own) {
     for (const std::string& warning : record.warnings) report(communicator_, options, warning);
     std::vector<ExclusionLine> fresh;
     for (const ExclusionLine& line : record.exclusions.lines()) {
-      const auto [dump, is_new] = known.insert(dump_json(line_to_json(line)));
-      if (!is_new) continue;
-      text += *dump + "\n";
+      const std::string dump = dump_json(line_to_json(line));
+      if (is_own) {
+        unmatched.insert(dump);
+      } else if (const auto match = unmatched.find(dump); match != unmatched.end()) {
+        unmatched.erase(match);
+        continue;
+      }
+      text += dump + "\n";
       fresh.push_back(line);
     }
     return fresh;
@@ -50,11 +56,11 @@ std::string Record::open(const GuardOptions& options, Files& files) {
   }
   if (!options.directory.empty()) {
     files.create_folders(options.directory);
-    take(
-        file_.emplace(options.directory / exclusion_file_name, options.data_order, files).record());
+    file_.emplace(options.directory / exclusion_file_name, options.data_order, files);
+    take(file_->record(), true);
   }
   if (given) {
-    const auto fresh = take(*given);
+    const auto fresh = take(*given, false);
     if (file_ && !fresh.empty()) file_->append(fresh);
   }
   return text;

@@ -86,7 +86,9 @@ Verdict SimulatedJob::check() {
                   .grad_norm = scores.means[grad_norm_signal].value.value_or(unmeasured)};
   if (eventful) {
     verdict.events = find_events(scores, job.no_exclusions);
-    job.policy.decide(verdict, {job.no_exclusions, {}});
+    // Where the options ask for a rollback, show it as if there were a checkpoint.
+    const std::vector<std::int64_t> restore_points(asks_for_rollback(job.options) ? 1 : 0);
+    job.policy.decide(verdict, {job.no_exclusions, restore_points});
   }
   job.policy.settle(verdict);
 

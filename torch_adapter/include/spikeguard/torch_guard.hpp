@@ -1,0 +1,156 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <functional>
+#include <iterator>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "spikeguard/guard.hpp"
+#include "spikeguard/loaders.hpp"
+
+namespace torch::nn {
+class Module;
+}
+namespace torch::optim {
+class LRScheduler;
+class Optimizer;
+}  // namespace torch::optim
+
+namespace spikeguard {
+
+/// A module, given as itself, as its holder or as a pointer.
+struct ModuleRef {
+  ModuleRef(torch::nn::Module& given) : module(&given) {}
+  template <class Holder>
+    requires std::convertible_to<decltype(*std::declval<Holder&>()), torch::nn::Module&>
+  ModuleRef(Holder& holder) : module(&*holder) {}
+
+  torch::nn::Module* module;
+};
+
+/// One optimizer, or several as `{&first, &second}`.
+struct Optimizers {
+  Optimizers(torch::optim::Optimizer& one) : list{&one} {}
+  Optimizers(std::initializer_list<torch::optim::Optimizer*> several) : list(several) {}
+
+  std::vector<torch::optim::Optimizer*> list;
+};
+
+/// Something of yours that each rank keeps in the checkpoints.
+struct ExtraState {
+  std::function<std::string()> save;
+  std::function<void(std::string_view)> load;
+};
+
+struct TorchOptions {
+  /// Steps between checkpoints; 0 for none but those that you or a stop ask for.
+  std::int64_t checkpoint_every = 0;
+  /// How many of the newest are kept, beside those that a rollback may need.
+  int keep_checkpoints = 3;
+  /// Stepped after each applied update. Checkpoints hold their step counts and the rates.
+  std::vector<torch::optim::LRScheduler*> schedulers;
+  /// How a parameter's gradient is spread over the ranks, by its name. Unset: all are `local`.
+  std::function<Placement(const std::string&)> placement;
+  std::map<std::string, ExtraState> extra_state;
+};
+
+/// The factor by which you multiplied the loss before `backward`.
+struct LossScale {
+  double scale = 1;
+  /// Whether you will lower it after `Verdict::overflow`. If not, an overflow is an event.
+  bool can_back_off = true;
+};
+
+/// The guard for a LibTorch training loop.
+///
+///     for (auto& batch : guard.batches(loader)) {
+///       auto loss = model->forward(batch);
+///       loss.backward();
+///       guard.step(loss);
+///     }
+///
+/// The guard averages the gradients over the ranks, clips them and zeroes them; do none of that
+/// yourself. It guards the optimizers' parameters. Not thread-safe. All that it is given must
+/// outlive it, and the model must be on its device already.
+class TorchGuard {
+ public:
+  /// Collective. Resumes from the newest usable checkpoint in `options.directory`; without one,
+  /// all ranks take rank 0's weights. Throws InputError on every rank for bad options or files.
+  TorchGuard(ModuleRef model, Optimizers optimizers, Communicator& communicator,
+             GuardOptions options = {}, TorchOptions torch_options = {});
+  TorchGuard(const TorchGuard&) = delete;
+  TorchGuard& operator=(const TorchGuard&) = delete;
+  /// Collective. Ranks that are still training throw RankFailure, naming this one.
+  ~TorchGuard();
+
+  /// The epoch numbers below `count` that are still to do. It follows resumes and rollbacks, and
+  /// ends after a requested stop. Leaving `batches` early inside it ends that epoch.
+  detail::Epochs epochs(std::int64_t count) { return {*impl_, count}; }
+
+  /// Collective. The rest of this epoch's batches, without the excluded ones, from any range or
+  /// pointer to one. Each must get one `step` or `check`. Checkpoints are saved between them.
+  ///
+  /// To resume or roll back, the loader is begun again and read up to the place, unless it has
+  /// `seek(epoch, items)`, which is then called before each `begin`.
+  template <class Loader>
+  detail::Batches<Loader, false> batches(Loader&& loader) {
+    return {*impl_, std::forward<Loader>(loader), 1};
+  }
+  /// The same, as vectors of `accumulation` micro-batches. An epoch's last may be shorter.
+  template <class Loader>
+  detail::Batches<Loader, true> batches(Loader&& loader, int accumulation) {
+    if (accumulation < 1) throw InputError("accumulation must be at least 1");
+    return {*impl_, std::forward<Loader>(loader), accumulation};
+  }
+
+  /// Collective. `observe`, `check` and `apply` in one. An undefined loss is not observed.
+  Verdict step(const at::Tensor& loss = {});
+  /// The same for a function that runs the forward and backward pass and returns the loss. After a
+  /// NaN or infinity all ranks call it once more, to find where that began. If it throws on one
+  /// rank, all throw RankFailure.
+  Verdict step(const std::function<at::Tensor()>& forward_backward);
+
+  /// Adds one micro-batch's loss, or a signal named in the options. Does not wait for the GPU.
+  void observe(const at::Tensor& loss, double weight = 1);
+  void observe(std::string_view signal, const at::Tensor& value, double weight = 1);
+  /// Collective, and waits for the GPU. If the verdict is `applied`, the gradients are unscaled,
+  /// averaged and clipped. If not, or if it throws, they are zeroed, buffers and random generators
+  /// are as when the batch was drawn, and a rollback has been carried out.
+  Verdict check(std::optional<LossScale> loss_scale = {});
+  /// If the verdict is `applied`: steps the optimizers and schedulers, and zeroes the gradients.
+  void apply(const Verdict& verdict);
+
+  /// For a loop without `batches`, after each draw. False if the batch is excluded: drop it; that
+  /// is collective. Without this call, a skip restores the buffers but not the generators.
+  bool begin_batch();
+  /// For a loop without `batches`: whether to call `save_checkpoint` before the next draw.
+  bool checkpoint_due() const;
+  /// Collective, between batches. False, and nothing is saved, if a weight is not finite.
+  bool save_checkpoint();
+
+  const Position& position() const;
+  /// Whether the last batch ended with a requested stop. `batches` then saves a checkpoint.
+  bool stopped() const;
+  /// For readings, exclusions, `request_stop`, `meet`, `fail` and `end_of_data`.
+  Guard& engine();
+
+ private:
+  std::unique_ptr<GuardedModel> impl_;
+};
+
+/// Collective. The guard's own averaging, for a loop without it. A gradient that no rank has stays
+/// undefined; a sparse one becomes dense.
+void average_gradients(const std::vector<at::Tensor>& parameters, Communicator& communicator);
+/// The guard's own clipping, likewise. Returns the norm before it.
+double clip_gradients(const std::vector<at::Tensor>& parameters, double max_norm);
+
+}  // namespace spikeguard

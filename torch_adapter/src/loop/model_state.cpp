@@ -1,0 +1,161 @@
+#include "loop/model_state.hpp"
+
+#include <set>
+#include <typeinfo>
+#include <unordered_set>
+
+#include <ATen/core/grad_mode.h>
+#include <c10/util/Type.h>
+#include <torch/nn/module.h>
+#include <torch/optim/optimizer.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+
+#include "support/text.hpp"
+
+namespace spikeguard {
+namespace {
+
+// LibTorch gives a scheduler no way to save itself.
+unsigned& step_count(torch::optim::LRScheduler& scheduler) {
+  struct Access : torch::optim::LRScheduler {
+    using LRScheduler::step_count_;
+  };
+  return scheduler.*&Access::step_count_;
+}
+
+void require_same_names(const TensorFile& file, const std::string& kind,
+                        const NamedTensors& tensors) {
+  std::set<std::string> keys;
+  for (const auto& [name, tensor] : tensors) {
+    const std::string& key = *keys.insert(c10::str(kind, '/', name)).first;
+    if (!file.has(key)) throw InputError(c10::str("it has no ", kind, ' ', printable(name)));
+  }
+  for (const auto& [key, tensor] : file.tensors()) {
+    if (!key.starts_with(kind + "/") || keys.contains(key)) continue;
+    throw InputError(c10::str("it has the ", kind, ' ', printable(key.substr(kind.size() + 1)),
+                              ", which the model lacks"));
+  }
+}
+
+std::string kinds_of(const Optimizers& optimizers, const TorchOptions& options) {
+  std::string kinds;
+  for (const torch::optim::Optimizer* optimizer : optimizers.list) {
+    kinds += c10::demangle(typeid(*optimizer).name()) + ", ";
+  }
+  return c10::str(kinds, "schedulers: ", options.schedulers.size());
+}
+
+// Where an optimizer's state belongs; empty if its parameters are on several devices.
+std::optional<at::Device> only_device(const torch::optim::Optimizer& optimizer) {
+  std::unordered_set<at::Device> devices;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) devices.insert(parameter.device());
+  }
+  return devices.size() == 1 ? std::optional(*devices.begin()) : std::nullopt;
+}
+
+}  // namespace
+
+NamedTensors named_buffers(const torch::nn::Module& model) {
+  NamedTensors named;
+  for (const auto& item : model.named_buffers()) {
+    if (item->defined()) named.emplace_back(item.pair());
+  }
+  return named;
+}
+
+std::string type_and_shape(const at::Tensor& tensor) {
+  return c10::str(tensor.scalar_type(), ' ', tensor.sizes());
+}
+
+void overwrite(const at::Tensor& target, const at::Tensor& value) {
+  const at::NoGradGuard no_grad;
+  if (target.sizes() == value.sizes() && target.is_non_overlapping_and_dense()) {
+    target.copy_(value);
+  } else {
+    target.set_data(value.to(target.device(), false, true));
+  }
+}
+
+void save_weights(const NamedTensors& parameters, TensorFile& file) {
+  for (const auto& [name, parameter] : parameters) file.put("parameter/" + name, parameter);
+}
+
+void load_weights(const TensorFile& file, const NamedTensors& parameters) {
+  require_same_names(file, "parameter", parameters);
+  for (const auto& [name, parameter] : parameters) {
+    const std::string saved = type_and_shape(file.tensor("parameter/" + name));
+    if (saved == type_and_shape(parameter)) continue;
+    throw InputError(c10::str("its parameter ", printable(name), " is ", saved,
+                              ", but the model's is ", type_and_shape(parameter)));
+  }
+  for (const auto& [name, parameter] : parameters) {
+    overwrite(parameter, file.tensor("parameter/" + name));
+  }
+}
+
+void save_buffers(const torch::nn::Module& model, TensorFile& file) {
+  for (const auto& [name, buffer] : named_buffers(model)) file.put("buffer/" + name, buffer);
+}
+
+void load_buffers(const TensorFile& file, const torch::nn::Module& model) {
+  const NamedTensors buffers = named_buffers(model);
+  require_same_names(file, "buffer", buffers);
+  for (const auto& [name, buffer] : buffers) overwrite(buffer, file.tensor("buffer/" + name));
+}
+
+void save_optimizers(const Optimizers& optimizers, const TorchOptions& options, TensorFile& file) {
+  file.put_text("optimizers", kinds_of(optimizers, options));
+  for (std::size_t i = 0; i < optimizers.list.size(); ++i) {
+    torch::serialize::OutputArchive archive;
+    optimizers.list[i]->save(archive);
+    std::string bytes;
+    archive.save_to([&](const void* data, std::size_t size) {
+      bytes.append(static_cast<const char*>(data), size);
+      return size;
+    });
+    file.put_text(c10::str("optimizer/", i), bytes);
+  }
+  for (std::size_t i = 0; i < options.schedulers.size(); ++i) {
+    file.put_text(c10::str("scheduler/", i), std::to_string(step_count(*options.schedulers[i])));
+  }
+}
+
+void load_optimizers(const TensorFile& file, const Optimizers& optimizers,
+                     const TorchOptions& options) {
+  const std::string saved = file.text("optimizers");
+  if (const std::string kinds = kinds_of(optimizers, options); saved != kinds) {
+    throw InputError(
+        c10::str("its optimizers are (", printable(saved), "), but this run's are (", kinds, ')'));
+  }
+  for (std::size_t i = 0; i < optimizers.list.size(); ++i) {
+    torch::optim::Optimizer& optimizer = *optimizers.list[i];
+    const std::string bytes = file.text(c10::str("optimizer/", i));
+    try {
+      torch::serialize::InputArchive archive;
+      archive.load_from(bytes.data(), bytes.size(), only_device(optimizer));
+      // Loading keeps the state of a parameter that had none when it was saved.
+      optimizer.state().clear();
+      optimizer.load(archive);
+    } catch (const c10::Error& error) {
+      throw InputError(c10::str("its optimizer ", i, " differs: ", error.what_without_backtrace()));
+    }
+  }
+  for (std::size_t i = 0; i < options.schedulers.size(); ++i) {
+    step_count(*options.schedulers[i]) = std::stoul(file.text(c10::str("scheduler/", i)));
+  }
+}
+
+void save_random(const RandomState& state, const std::string& prefix, TensorFile& file) {
+  for (const auto& [name, bytes] : state) file.put(prefix + name, bytes);
+}
+
+RandomState load_random(const TensorFile& file, const std::string& prefix) {
+  RandomState state;
+  for (const auto& [key, bytes] : file.tensors()) {
+    if (key.starts_with(prefix)) state[key.substr(prefix.size())] = bytes;
+  }
+  return state;
+}
+
+}  // namespace spikeguard

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "gradients/tensor_scanner.hpp"
+#include "spikeguard/torch_guard.hpp"
+
+namespace spikeguard {
+
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+/// The model's parameters, then those that only an optimizer holds. A tied one is there once.
+NamedTensors named_parameters(const torch::nn::Module& model, const Optimizers& optimizers);
+
+/// The gradients of the optimizers' parameters, as the engine sees them.
+class TorchGradients final : public Gradients {
+ public:
+  TorchGradients(const torch::nn::Module& model, Optimizers optimizers, Communicator& communicator,
+                 std::function<Placement(const std::string&)> placement);
+
+  /// Takes in parameters that were added to an optimizer since the last call.
+  void refresh();
+  Placement placement_of(const std::string& name) const;
+  /// Returns the values of `scalars`. With `scan_too`, the first scan that the guard will ask for
+  /// is made now, so that both share one wait for the device.
+  std::span<const double> fetch(std::span<const at::Tensor> scalars, bool scan_too);
+  void scale_all(double factor);
+  void clear();
+
+  bool has(Placement placement) const override;
+  ScanResult scan(Placement placement) override;
+  std::string name(Placement placement, std::size_t tensor) const override;
+  std::vector<std::pair<std::string, double>> norms() override;
+  std::optional<std::string> non_finite_weight() override;
+  void zero_non_finite(Placement placement) override;
+  void scale(Placement placement, double factor) override;
+  void average() override;
+
+ private:
+  struct Group {
+    std::vector<std::string> names;
+    std::vector<at::Tensor> parameters;
+  };
+
+  const Group& group(Placement placement) const;
+
+  const torch::nn::Module& model_;
+  Optimizers optimizers_;
+  Communicator& communicator_;
+  std::function<Placement(const std::string&)> placement_;
+  std::array<Group, 3> groups_;
+  std::optional<std::size_t> listed_;
+  TensorScanner scanner_;
+  std::optional<std::pair<Placement, ScanResult>> scanned_ahead_;
+  at::Tensor bucket_;
+};
+
+/// Undefined where a parameter has none.
+std::vector<at::Tensor> gradients_of(std::span<const at::Tensor> parameters);
+
+}  // namespace spikeguard

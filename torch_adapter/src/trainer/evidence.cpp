@@ -1,0 +1,112 @@
+#include "trainer/evidence.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "guard/collective.hpp"
+#include "guard/report.hpp"
+#include "loop/model_state.hpp"
+#include "storage/checkpoint_folder.hpp"
+#include "support/text.hpp"
+#include "trainer/forward.hpp"
+
+namespace spikeguard {
+namespace {
+
+constexpr const char* evidence_folder = "evidence";
+
+std::string pack_evidence(GuardedModel& model, const Event& event, std::span<const MicroBatch> batch,
+                          bool bf16) {
+  const int rank = model.communicator.rank();
+  const std::int64_t seed = model.engine.options().data_order.seed.value_or(0);
+  TensorFile file;
+  save_weights(named_parameters(model.model, model.optimizers), file);
+  save_buffers(model.model, file);
+  file.put_text("event", describe(event));
+  file.put_text("rank", std::to_string(rank));
+  file.put_text("seed", std::to_string(derive_seed(seed, SeedUse::pass, event.batch, rank)));
+  file.put_text("autocast", bf16 ? "bf16" : "");
+  for (std::size_t micro = 0; micro < batch.size(); ++micro) {
+    file.put_text(c10::str("batch/", micro), std::to_string(batch[micro].size()));
+    for (std::size_t i = 0; i < batch[micro].size(); ++i) {
+      if (batch[micro][i].defined()) file.put(c10::str("batch/", micro, '/', i), batch[micro][i]);
+    }
+  }
+  return file.bytes();
+}
+
+std::vector<MicroBatch> unpack_batch(const TensorFile& file) {
+  std::vector<MicroBatch> batch;
+  while (file.has(c10::str("batch/", batch.size()))) {
+    const std::string key = c10::str("batch/", batch.size());
+    MicroBatch& micro = batch.emplace_back(std::stoul(file.text(key)));
+    for (std::size_t i = 0; i < micro.size(); ++i) {
+      if (file.has(c10::str(key, '/', i))) micro[i] = file.tensor(c10::str(key, '/', i));
+    }
+  }
+  return batch;
+}
+
+TensorFile read_evidence(const std::filesystem::path& directory, std::int64_t batch) {
+  const CheckpointFolder folder(directory / evidence_folder);
+  const std::vector<std::int64_t> batches = folder.batches();
+  if (!std::ranges::binary_search(batches, batch)) {
+    throw InputError(c10::str(printable(directory.string()), " has no evidence of batch ", batch,
+                              batches.empty() ? "" : ", only of " + c10::Join(", ", batches)));
+  }
+  return TensorFile(folder.read(batch)["evidence"]);
+}
+
+}  // namespace
+
+void save_evidence(GuardedModel& model, const Verdict& verdict, std::span<const MicroBatch> batch,
+                   const TrainerOptions& options) {
+  if (verdict.events.empty()) return;
+  const Event& event = *std::ranges::max_element(verdict.events, {}, &Event::action);
+  const int rank = event.ranks.empty() ? 0 : event.ranks.front();
+  std::string bytes;
+  model.or_fail_together([&] {
+    if (rank == model.communicator.rank()) bytes = pack_evidence(model, event, batch, options.bf16);
+  });
+  model.engine.meet();
+  const std::vector<std::string> gathered = model.communicator.gather(bytes);
+  on_rank_zero(model.communicator, [&] {
+    CheckpointFolder folder(options.guard.directory / evidence_folder);
+    folder.write(verdict.batch, {{"evidence", gathered[rank]}});
+    std::vector<std::int64_t> others = folder.batches();
+    std::erase(others, verdict.batch);
+    for (std::int64_t i = 0; i <= std::ssize(others) - options.debug.keep_evidence; ++i) {
+      folder.remove(others[i]);
+    }
+    report(model.communicator, options.guard,
+           c10::str("the evidence is in ", printable(folder.path(verdict.batch).string())));
+    return std::string();
+  });
+}
+
+Reproduction reproduce(ModuleRef model, Optimizers optimizers, const LossFunction& loss,
+                       const std::filesystem::path& directory, std::int64_t batch) {
+  const NamedTensors parameters = named_parameters(*model.module, optimizers);
+  const TensorFile file = read_evidence(directory, batch);
+  try {
+    load_weights(file, parameters);
+    load_buffers(file, *model.module);
+  } catch (const InputError& error) {
+    throw InputError(c10::str("the evidence does not fit this model: ", error.what()));
+  }
+  Reproduction result{.rank = std::stoi(file.text("rank")), .recorded = file.text("event")};
+  const Forward forward(loss, parameters, file.text("autocast") == "bf16");
+  const std::vector<MicroBatch> micro_batches = unpack_batch(file);
+  Generators(parameters).seed(std::stoull(file.text("seed")));
+
+  DetectAnomaly probe(*model.module, {.stop = false});
+  for (const MicroBatch& micro_batch : micro_batches) {
+    const Loss each = forward(micro_batch, &probe);
+    backward(each, micro_batches.size());
+    if (each.weight != 0) result.losses.push_back(each.value.item<double>());
+  }
+  result.finding = probe.finding();
+  return result;
+}
+
+}  // namespace spikeguard

@@ -1,0 +1,102 @@
+#include "trainer/forward.hpp"
+
+#include <cmath>
+
+#include <ATen/Context.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/core/ivalue.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+namespace spikeguard {
+namespace {
+
+class Bf16Autocast {
+ public:
+  explicit Bf16Autocast(at::DeviceType device)
+      : device_(device),
+        was_enabled_(at::autocast::is_autocast_enabled(device)),
+        earlier_type_(at::autocast::get_autocast_dtype(device)) {
+    at::autocast::set_autocast_enabled(device, true);
+    at::autocast::set_autocast_dtype(device, at::kBFloat16);
+  }
+  Bf16Autocast(const Bf16Autocast&) = delete;
+  Bf16Autocast& operator=(const Bf16Autocast&) = delete;
+  ~Bf16Autocast() {
+    at::autocast::set_autocast_enabled(device_, was_enabled_);
+    at::autocast::set_autocast_dtype(device_, earlier_type_);
+    // The cache would serve the next pass this step's weights.
+    at::autocast::clear_cache();
+  }
+
+ private:
+  at::DeviceType device_;
+  bool was_enabled_;
+  at::ScalarType earlier_type_;
+};
+
+// One round of SplitMix64.
+std::uint64_t scramble(std::uint64_t bits) {
+  bits += 0x9E3779B97F4A7C15;
+  bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9;
+  bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EB;
+  return bits ^ (bits >> 31U);
+}
+
+double rows_of(const MicroBatch& batch) {
+  const bool has_rows = !batch.empty() && batch[0].defined() && batch[0].dim() > 0;
+  return has_rows ? static_cast<double>(batch[0].size(0)) : 1;
+}
+
+}  // namespace
+
+std::uint64_t derive_seed(std::int64_t seed, SeedUse use, std::int64_t index, int rank) {
+  std::uint64_t bits = 0;
+  for (const std::int64_t part : {seed, static_cast<std::int64_t>(use), index, std::int64_t{rank}}) {
+    bits = scramble(bits ^ static_cast<std::uint64_t>(part));
+  }
+  return bits;
+}
+
+Forward::Forward(const LossFunction& loss, const NamedTensors& parameters, bool bf16)
+    : loss_(loss),
+      device_(parameters.empty() ? at::kCPU : parameters.front().second.device()),
+      bf16_(bf16) {}
+
+Loss Forward::operator()(MicroBatch batch, DetectAnomaly* probe) const {
+  for (at::Tensor& tensor : batch) {
+    if (tensor.defined()) tensor = tensor.to(device_);
+  }
+  if (probe != nullptr) probe->check_input(batch);
+  std::optional<Bf16Autocast> autocast;
+  if (bf16_) autocast.emplace(device_.type());
+  Loss loss = loss_(batch);
+  autocast.reset();
+
+  const double weight = loss.weight.value_or(rows_of(batch));
+  if (!std::isfinite(weight) || weight < 0) {
+    throw InputError(c10::str("the loss has weight ", weight, ", but needs a finite one from 0"));
+  }
+  loss.weight = weight;
+  if (weight == 0) return loss;
+  if (!loss.value.defined() || loss.value.numel() != 1) {
+    throw InputError("the loss function must return one value");
+  }
+  if (probe != nullptr) probe->check_loss(loss.value);
+  return loss;
+}
+
+void backward(const Loss& loss, std::size_t count) {
+  if (loss.weight == 0) return;
+  (count == 1 ? loss.value : loss.value.div(static_cast<double>(count))).backward();
+}
+
+at::Device device_for(int local_rank) {
+  if (!at::hasCUDA()) return at::kCPU;
+  const auto visible = static_cast<int>(at::getNumGPUs());
+  if (visible == 0) return at::kCPU;
+  const at::Device device(at::kCUDA, static_cast<at::DeviceIndex>(local_rank % visible));
+  c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device);
+  return device;
+}
+
+}  // namespace spikeguard

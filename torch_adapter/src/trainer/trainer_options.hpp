@@ -1,0 +1,11 @@
+#pragma once
+
+#include "spikeguard/trainer.hpp"
+
+namespace spikeguard {
+
+/// Collective. Throws InputError on every rank for an option that is bad, or differs among them.
+const TrainerOptions& agreed(Communicator& communicator, const TrainerOptions& options,
+                             bool has_validation);
+
+}  // namespace spikeguard
