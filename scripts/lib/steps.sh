@@ -128,7 +128,8 @@ configure() {
 }
 
 # The arguments for every part of the project but CUDA, which is built if nvcc is there.
-all_parts=(-DSPIKEGUARD_MPI=ON -DSPIKEGUARD_TORCH=ON -DSPIKEGUARD_PYTHON=ON)
+all_parts=(-DSPIKEGUARD_MPI=ON -DSPIKEGUARD_TORCH=ON -DSPIKEGUARD_PYTHON=ON
+  -DSPIKEGUARD_BENCHMARKS=ON)
 
 # compile FOLDER [TARGET...]
 compile() {

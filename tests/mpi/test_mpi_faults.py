@@ -1,6 +1,5 @@
 """Jobs that stall, lose a rank or own MPI themselves, under the real launcher."""
 
-import re
 import socket
 import subprocess
 
@@ -40,7 +39,13 @@ def test_ranks_in_different_collectives_are_told_so(mpirun, program):
     job = mpirun(2, program, "mismatch", "sum_floats", 1)
     assert job.returncode != 0
     # MPI either pairs the two calls' messages, or leaves both waiting until the deadline.
-    assert re.search("not making the same calls|rank 0 in sum_floats; rank 1 in", job.stderr)
+    # Open MPI 4 reports the first case itself.
+    reports = [
+        "not making the same calls",
+        "rank 0 in sum_floats; rank 1 in broadcast",
+        "*** MPI_ERR_TRUNCATE",
+    ]
+    assert any(report in job.stderr for report in reports), job.stderr
 
 
 def test_the_deadline_covers_construction(mpirun, program):

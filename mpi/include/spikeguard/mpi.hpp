@@ -21,7 +21,8 @@ struct MpiOptions {
 };
 
 /// The ranks of an MPI job. It works on a duplicate of the MPI communicator, so its messages never
-/// meet the program's own. One thread may use it at a time. A failed MPI call throws Error.
+/// meet the program's own. One thread may use it at a time. A failed MPI call throws Error,
+/// but Open MPI 4 gives a failed collective to the handler of MPI_COMM_WORLD, which aborts the job.
 ///
 /// Construction is collective. It starts MPI if nobody has, and then finalizes it when the process
 /// exits; it never finalizes an MPI that it did not start. Without a launcher the job has one rank.
