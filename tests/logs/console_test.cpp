@@ -102,6 +102,13 @@ BOOST_AUTO_TEST_CASE(a_later_stage_may_name_its_loss_differently) {
   BOOST_TEST(rows_of(text, {.loss = "loss"}) == "1,3, 2,3, 3,3,");
 }
 
+BOOST_AUTO_TEST_CASE(a_log_without_one_clear_loss_is_refused) {
+  BOOST_TEST(says(rows_of("    loss = 0.0\n" + repeated("step:5/90 val_loss:3.5\n", 10)),
+                  "no training loss"));
+  BOOST_TEST(says(rows_of(repeated("[1/9] Loss_D: 1.5 Loss_G: 2.5\n", 5) + "[1/9] Loss_D: 1.5\n"),
+                  "several columns"));
+}
+
 BOOST_AUTO_TEST_CASE(commas_in_numbers) {
   BOOST_TEST(rows_of("step 1,000, loss 2,25, grad norm 1,004.5\n") == "1000,2.25,1004.5");
 }

@@ -14,6 +14,7 @@ BOOST_AUTO_TEST_CASE(numbers_without_a_header) {
 BOOST_AUTO_TEST_CASE(tables_in_other_shapes) {
   BOOST_TEST(rows_of("| step | loss |\n|---|---|\n| 1 | 2.5 |\n") == "1,2.5,");
   BOOST_TEST(rows_of("# step  loss\n  1   2.5\n 10   tensor(2.25)\n") == "1,2.5, 10,2.25,");
+  BOOST_TEST(rows_of("Step\tTraining Loss\n1\tNo log\n2\t2.5\n") == "2,2.5,");
   BOOST_TEST(rows_of("step,loss\n1,2.5\nloss,step\n2.25,2\n") == "1,2.5, 2,2.25,");
   BOOST_TEST(rows_of("step,type,value\n0,hella,0.25\n0,train,2.5\n0,val,9.5\n") == "0,2.5,");
 }

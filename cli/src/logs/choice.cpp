@@ -39,7 +39,11 @@ class Chooser {
         options_(options),
         context_(context),
         names_(context.names),
-        seen_(survey.seen()) {}
+        seen_(survey.seen()) {
+    has_many_steps_ = std::ranges::any_of(seen_, [&](NameId name) {
+      return meaning(name).step >= StepFit::iteration && count(name) >= 10;
+    });
+  }
 
   Choice choose() {
     Columns& columns = choice_.columns;
@@ -73,6 +77,7 @@ class Chooser {
  private:
   const Meaning& meaning(NameId name) const { return names_[name].meaning; }
   std::size_t count(NameId name) const { return survey_[name].count; }
+  bool stepwise(NameId name) const { return 2 * survey_[name].stepwise > count(name); }
 
   std::optional<NameId> settle(const std::string& given, const char* flag, const char* own_name,
                                std::optional<NameId> (Chooser::*find)() const) const {
@@ -141,6 +146,12 @@ class Chooser {
     });
   }
 
+  void drop_other_stages(NameIds& names) const {
+    const NameId main =
+        *std::ranges::max_element(names, {}, [&](NameId name) { return count(name); });
+    std::erase_if(names, [&](NameId name) { return !survey_[name].overlaps(survey_[main]); });
+  }
+
   void drop_copies(NameIds& names) const {
     const bool alike = std::ranges::all_of(names, [&](NameId name) {
       return survey_[name].digest == survey_[names[0]].digest && count(name) == count(names[0]);
@@ -151,10 +162,9 @@ class Chooser {
   bool could_be_loss(NameId name) const {
     const Meaning& is = meaning(name);
     if (!is.training_loss() || is.loss == LossFit::auxiliary) return false;
-    if (format_ != Format::console || is.loss > LossFit::implied) return true;
-    // "train 5000" may be the size of the data, but "12 train 2.5" is a step.
-    const LineShape shape = usual_shape(name);
-    return shape.named_step || shape.counter;
+    if (format_ != Format::console || stepwise(name)) return true;
+    // "train 5000" may be the size of the data, and a lone "loss = 0" a line of source code.
+    return is.loss > LossFit::implied && (count(name) >= fewest_in_a_series || !has_many_steps_);
   }
 
   std::optional<NameId> find_loss() const {
@@ -169,7 +179,8 @@ class Chooser {
     if (format_ == Format::console) {
       // A training loss that only comes beside the validation loss was measured with it.
       keep_best(names, [&](NameId name) { return survey_[name].beside_validation < count(name); });
-      keep_best(names, [&](NameId name) { return count(name); });
+      drop_rarer(names, 2);
+      drop_other_stages(names);
     } else if (same_run) {
       drop_rarer(names, 10);
     }
@@ -203,8 +214,8 @@ class Chooser {
     // Bars outnumber the lines that are printed beside them, but round and smooth their values.
     const auto best = std::ranges::max_element(counts, {}, [](const auto& entry) {
       const auto& [shape, lines] = entry;
-      const bool stepwise = shape.named_step || shape.counter;
-      return std::tuple(stepwise && !shape.bar && lines >= fewest_in_a_series, lines, stepwise);
+      const bool printed_series = shape.stepwise() && !shape.bar && lines >= fewest_in_a_series;
+      return std::tuple(printed_series, lines, shape.stepwise());
     });
     return best == counts.end() ? LineShape{} : best->first;
   }
@@ -214,8 +225,9 @@ class Chooser {
     const std::size_t losses = choice_.loss ? count(*choice_.loss) : 0;
     NameIds names = seen_;
     std::erase_if(names, [&](NameId name) {
-      const bool stray = format_ == Format::console && count(name) * 5 <= losses &&
-                         (count(name) < fewest_in_a_series || meaning(name).grad_norm == 1);
+      const bool stray =
+          format_ == Format::console && count(name) * 5 <= losses &&
+          (count(name) < fewest_in_a_series || (meaning(name).grad_norm == 1 && !stepwise(name)));
       return meaning(name).grad_norm == 0 || meaning(name).held_out() || name == choice_.loss ||
              stray || (choice_.loss && run_of(names_[name].text) != run_of(loss));
     });
@@ -285,6 +297,7 @@ class Chooser {
   Context& context_;
   const Names& names_;
   NameIds seen_;
+  bool has_many_steps_ = false;
   Choice choice_;
 };
 

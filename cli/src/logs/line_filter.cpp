@@ -14,7 +14,7 @@ LineFilter::LineFilter(const Choice& choice, const Survey& survey, bool follow_s
   const Tally& loss = survey[*choice.loss];
   for (const NameId name : survey.seen()) {
     const Tally& other = survey[name];
-    if (other.count == 1 || (other.first <= loss.last && other.last >= loss.first)) {
+    if (other.count == 1 || other.overlaps(loss)) {
       bystanders_.insert(name);
     }
   }

@@ -103,7 +103,8 @@ std::optional<double> cell_number(std::string_view cell, DecimalMark mark) {
 bool is_missing(std::string_view cell) {
   static const WordSet words("na n/a #n/a <na> null none nil undefined - -- ---");
   cell = trimmed(cell);
-  return cell.empty() || (cell.size() < 10 && words(lowered(cell)));
+  // Transformers' table in a notebook says "No log".
+  return cell.empty() || cell == "No log" || (cell.size() < 10 && words(lowered(cell)));
 }
 
 bool is_number_wrapper(std::string_view word) {

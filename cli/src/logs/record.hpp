@@ -33,6 +33,7 @@ struct LineShape {
   bool counter = false;    ///< it has an unnamed "50/200"
   bool bar = false;        ///< a progress bar, which is drawn many times over
 
+  bool stepwise() const { return named_step || counter; }
   /// Other output may have run into a line and added a counter, but cannot have taken one away.
   bool fits(const LineShape& usual) const {
     return named_step == usual.named_step && step_last == usual.step_last && bar == usual.bar &&

@@ -66,6 +66,7 @@ void Survey::add(Record record) {
     }
     tally.last = added_;
     tally.beside_validation += validates ? 1 : 0;
+    tally.stepwise += record.shape.stepwise() ? 1 : 0;
     tally.digest = mixed(tally.digest, field.value);
     if (entry.leads) most_losses_ = std::max(most_losses_, tally.count);
     wanted = wanted || entry.wanted;

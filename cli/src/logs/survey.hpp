@@ -15,9 +15,12 @@ namespace spikeguard::logs {
 struct Tally {
   std::size_t count = 0;
   std::size_t beside_validation = 0;  ///< in records that also have a validation loss
+  std::size_t stepwise = 0;           ///< on console lines that have a step
   std::size_t first = 0;              ///< places among the records
   std::size_t last = 0;
   std::uint64_t digest = 0;  ///< equal for names with equal values
+
+  bool overlaps(const Tally& other) const { return first <= other.last && last >= other.first; }
 };
 
 /// The beginning of a log, from which its columns are chosen. Its size is bounded.
