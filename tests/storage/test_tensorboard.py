@@ -85,10 +85,7 @@ class TensorBoard:
             return []
 
     def losses(self):
-        return [
-            (step, float(value))
-            for _, step, value in self.series("scalars/scalars", "loss")
-        ]
+        return [(step, float(value)) for _, step, value in self.series("scalars/scalars", "loss")]
 
     def expect(self, losses):
         assert eventually(self.losses, lambda shown: shown == losses) == losses
@@ -110,9 +107,7 @@ def tensorboard(folder, loader):
     ]
     command += ["--load_fast", "true" if loader == "rust" else "false"]
     with output.open("w") as sink:
-        server = subprocess.Popen(
-            command, stdout=sink, stderr=sink, start_new_session=True
-        )
+        server = subprocess.Popen(command, stdout=sink, stderr=sink, start_new_session=True)
     try:
         address = eventually(
             lambda: re.search(r"at (http://127\.0\.0\.1:\d+/)", output.read_text()),
@@ -142,7 +137,7 @@ def test_no_step_is_shown_twice(tmp_path, driver, loader):
 
             run.send("rewind 5")
             shown = shown[:5] + run.write(flat(6, 7, 2.0))
-            # Batch 5 is now excluded. The Rust loader drops old points only from a new one's step on.
+            # Batch 5 is now excluded. The Rust loader forgets only from a new point's step on.
             running.expect(shown if loader == "python" else flat(0, 6, 1.0) + shown[5:])
 
             run.send("rewind 3")
@@ -158,9 +153,7 @@ def test_no_step_is_shown_twice(tmp_path, driver, loader):
     with tensorboard(tmp_path, loader) as fresh:
         fresh.expect(shown)
     with (tmp_path / "metrics.csv").open(newline="") as file:
-        assert [
-            (int(row["batch"]), float(row["loss"])) for row in csv.DictReader(file)
-        ] == shown
+        assert [(int(row["batch"]), float(row["loss"])) for row in csv.DictReader(file)] == shown
 
 
 @pytest.mark.parametrize("loader", ["rust", "python"])
