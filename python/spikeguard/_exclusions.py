@@ -45,7 +45,7 @@ def read_exclusions(path: PathLike) -> Exclusions:
 
 
 def exclude(path: PathLike, *batches: int | range, note: str = "") -> None:
-    """Adds batches to an excluded-batches file, or a run folder's. Refuses while the run is live."""
+    """Adds batches to an excluded-batches file, or a run folder's. Refuses while it is in use."""
     _engine.exclude(path, [first_and_last(each) for each in batches], note)
 
 

@@ -116,7 +116,7 @@ class _Probe:
     def run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
         node = _running_node()
-        if node is None:
+        if not self._in_backward():
             self._note_new_node()
         elif hasattr(node, "variable"):
             self._check_gradient(node.variable, args)
@@ -215,7 +215,7 @@ class _Probe:
             self._mark_place(newest, _calling_line())
 
     def _mark_place(self, first_node: int, line: str) -> None:
-        if _running_node() is None and first_node >= (self._first_nodes or [0])[-1]:
+        if first_node >= (self._first_nodes or [0])[-1]:
             self._first_nodes.append(first_node)
             self._places.append((self._modules[-1] if self._modules else None, line))
 

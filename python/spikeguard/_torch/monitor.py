@@ -56,8 +56,8 @@ class Monitor:
 
         `act/<module>` is the mean over tokens of the L2 norm of the module's input along its last
         dimension, `act_grad/<module>` the same for the gradient of its output, and
-        `norm/<parameter>` for a parameter. `grad/<parameter>` is the norm of the whole gradient, and
-        `act_max` the largest finite absolute value that entered or left a module.
+        `norm/<parameter>` for a parameter. `grad/<parameter>` is the norm of the whole gradient,
+        and `act_max` the largest finite absolute value that entered or left a module.
         """
         parameters = dict(named_parameters(self._model))
         held: dict[str, Tensor | None] = dict(parameters)

@@ -14,7 +14,7 @@ from .tensors import local_part
 
 
 class Generators:
-    """The global random generators of PyTorch, NumPy and Python, and those of the model's devices."""
+    """The global random generators of PyTorch, NumPy, Python and the model's devices."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -89,9 +89,10 @@ class Buffers:
     @torch.no_grad()
     def load(self, saved: list[Tensor | None]) -> None:
         for now, value in zip(self.current(), saved, strict=True):
-            if now is not None and value is not None and now.shape == value.shape:
-                if not torch.equal(now, value.to(now.device)):
-                    now.copy_(value)
+            if now is None or value is None or now.shape != value.shape:
+                continue
+            if not torch.equal(now, value.to(now.device)):
+                now.copy_(value)
 
 
 def _backend(device: torch.device) -> Any:

@@ -57,13 +57,13 @@ class GuardCallback(Callback):
         self._place = DataPlace(trainer, pl_module, self._undo)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert trainer.model is not None and self._place is not None
+        assert self._place is not None
         defaults = {
             "directory": Path(trainer.default_root_dir, "spikeguard"),
             "data_order": _data_order(trainer),
         }
         self._session = session = Session(
-            trainer.model,
+            trainer.model or pl_module,
             trainer.optimizers,
             communicator_for(trainer.world_size),
             defaults | dict(self._options),
@@ -108,7 +108,8 @@ class GuardCallback(Callback):
         self.verdict = verdict
 
     def _own_state(self) -> dict[str, Any]:
-        assert self._session is not None and self._place is not None
+        assert self._session is not None
+        assert self._place is not None
         return {"guard": self._session.engine.save(), "data": self._place.state()}
 
     def _resume(self, trainer: Trainer, session: Session, place: DataPlace) -> None:

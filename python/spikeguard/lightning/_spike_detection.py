@@ -102,7 +102,7 @@ class SpikeDetection(Callback):
         ranks = state_dict.get("ranks", [state_dict])
         mine = ranks[self._communicator.rank % len(ranks) if self._communicator else 0]
         last = float(mine["last_val"])
-        # Lightning's state has no window. Its last value is the best guess, unless it is the first 0.
+        # Lightning's state has no window, so its last value stands in. It is 0 before the first.
         self._rule.restore(last, mine.get("values", [last] if last else []))
         self.bad_batches = merged(self.bad_batches, state_dict["bad_batches"])
 

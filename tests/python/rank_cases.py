@@ -1,0 +1,196 @@
+"""Two ranks whose gradients the guard averages itself, under torchrun and under mpirun."""
+
+import math
+import os
+import signal
+
+import pytest
+import torch
+from jobs import run_cases
+from toy import (
+    LENIENT,
+    Run,
+    assert_same,
+    excluded_in,
+    frozen,
+    loss_of,
+    new_data,
+    new_model,
+    refused,
+)
+
+import spikeguard
+
+
+def weights_of(run):
+    return [each.detach() for each in run.inner.parameters()]
+
+
+def summary(run):
+    return [(each.applied, each.action, str(each.events)) for each in run.verdicts.values()]
+
+
+def check_faults_on_each_rank(job, wrap=None):
+    """A loss names its rank. A gradient does too, unless the model has averaged it already."""
+    faults = {9: ("nan-loss", 0), 12: ("nan-loss", 1), 15: ("spike", 0), 18: ("spike", 1)}
+    faults[21] = ("nan-grad", 1)
+    mine = {batch: kind for batch, (kind, rank) in faults.items() if rank == job.rank}
+    options = {"directory": job.folder, "communicator": job.communicator}
+    run = Run(mine, rank=job.rank, wrap=wrap).train(**options)
+    assert excluded_in(job.folder) == sorted(faults)
+    assert_same(*job.share(summary(run)))
+    for batch, (kind, rank) in faults.items():
+        if kind != "nan-grad" or wrap is None:
+            assert run.verdicts[batch].events[0].ranks == [rank]
+
+    restarted = Run(mine, rank=job.rank, wrap=wrap).train(**options)
+    assert restarted.events() == []
+    assert_same(restarted.state(), run.state())
+    return run
+
+
+def check_uneven_streams(job, wrap=None):
+    for lengths in ([10, 13], [13, 0], [3, 3]):
+        for make in (list, iter):
+            run = Run(rank=job.rank, wrap=wrap)
+            guard = run.new_guard(communicator=job.communicator)
+            for batch in guard.batches(make([new_data()[:8]] * lengths[job.rank])):
+                loss = loss_of(run.model, batch)
+                loss.backward()
+                guard.step(loss)
+            assert guard.position == spikeguard.Position(min(lengths), min(lengths), 1, 0)
+            guard.close()
+
+
+def check_rollback(job, wrap=None):
+    options = {"communicator": job.communicator, "rollback": {"lookback": 3}}
+    run = Run({21: "bad-update"}, epochs=5, rank=job.rank, wrap=wrap)
+    run.train(directory=job.folder, checkpoint_every=3, **options)
+    assert 21 in excluded_in(job.folder)
+    fresh = Run(epochs=5, rank=job.rank, wrap=wrap).train(excluded=job.folder, **options)
+    assert_same(fresh.state(), run.state())
+
+
+def check_sigterm(job, wrap=None):
+    options = {"directory": job.folder, "checkpoint_every": 100, "communicator": job.communicator}
+    run = Run(rank=job.rank, wrap=wrap)
+    with run.new_guard(**options) as guard:
+
+        def terminate(*_):
+            if job.rank == 1 and guard.position.batch == 10:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        run.inner[0].register_forward_hook(terminate)
+        default = signal.signal(signal.SIGTERM, lambda *_: guard.request_stop())
+        run.train_with(guard)
+        signal.signal(signal.SIGTERM, default)
+    assert (guard.stopped, run.position.batch) == (True, 11)
+    assert run.verdicts[10].reason == "rank 1 asked to stop"
+
+    resumed = Run(rank=job.rank, wrap=wrap).train(**options)
+    assert min(resumed.samples) == 11
+    whole = Run(rank=job.rank, wrap=wrap).train(communicator=job.communicator)
+    assert_same(resumed.state(), whole.state())
+
+
+def case_a_fault_on_each_rank_in_turn(job):
+    assert_same(*job.share(weights_of(check_faults_on_each_rank(job))))
+
+
+def case_uneven_streams(job):
+    check_uneven_streams(job)
+
+
+def case_rollback(job):
+    check_rollback(job)
+
+
+def case_sigterm_to_one_rank(job):
+    check_sigterm(job)
+
+
+def case_ranks_start_equal_and_average_whatever_gradients_they_have(job):
+    model = new_model(seed=job.rank)
+    model.append(torch.nn.Embedding(3, 2, sparse=True))
+    model[4].bfloat16()
+    optimizer = torch.optim.SGD(model.parameters())
+    with spikeguard.Guard(model, optimizer, communicator=job.communicator) as guard:
+        assert_same(*job.share(frozen(model)))
+        model[4].bias.grad = torch.full((1,), 2.0 + 4 * job.rank).bfloat16()
+        if job.rank == 1:
+            model[0].bias.grad = torch.full((16,), 1.5)
+            model[5](torch.tensor([1])).sum().backward()
+        assert guard.check().grad_norm == pytest.approx(math.hypot(4, 3, 0.5, 0.5))
+    assert (model[0].weight.grad, model[5].weight.grad.is_sparse) == (None, True)
+
+
+def case_a_rank_with_every_label_masked_is_no_event(job):
+    run = Run(rank=job.rank)
+    with run.new_guard(communicator=job.communicator) as guard:
+        labels = torch.tensor(float(job.rank))
+        loss = loss_of(run.model, new_data()[:8]) * labels / labels
+        loss.backward()
+        verdict = guard.step(loss, weight=labels)
+    assert (verdict.applied, verdict.events) == (True, [])
+    assert verdict.loss == job.share(loss.item())[1]
+    assert all(each.isfinite().all() for each in weights_of(run))
+
+
+def case_an_overflow_on_one_rank_backs_off_all_scalers(job):
+    run, scaler = Run(rank=job.rank), torch.amp.GradScaler("cpu", init_scale=8.0)
+    with run.new_guard(communicator=job.communicator, scaler=scaler) as guard:
+        loss = loss_of(run.model, new_data()[:8], "nan-grad" if job.rank else None)
+        scaler.scale(loss).backward()
+        assert (guard.step(loss).overflow, scaler.get_scale()) == (True, 4)
+
+
+def case_all_ranks_raise(job):
+    with pytest.raises(spikeguard.TrainingSpikeException, match="on rank 1") as caught:
+        Run({9: "spike"} if job.rank else {}, rank=job.rank).train(
+            communicator=job.communicator, on_spike="raise"
+        )
+    assert caught.value.verdict.batch == 9
+
+
+def case_a_rank_that_keeps_failing_is_pointed_at(job):
+    faults = dict.fromkeys((5, 10, 15), "nan-grad") if job.rank else {}
+    with pytest.MonkeyPatch.context() as patch:
+        told = []
+        patch.setattr(spikeguard._errors, "report", told.append)
+        run = Run(faults, rank=job.rank).train(communicator=job.communicator)
+    assert len(told) == (0 if job.rank else 4)
+    assert job.rank or f"rank 1 (host {run.events()[0].host})" in told[-1]
+
+
+def case_a_bad_start_is_refused_on_all_ranks(job):
+    for options, message in [
+        ({"loss": {"window": 50 + job.rank}}, "rank 1: the option loss.window"),
+        ({"lookback": -job.rank}, "rank 1: lookback is -1"),
+        ({"directory": "/dev/null/run"}, "/dev/null/run"),
+    ]:
+        with refused(message):
+            Run().new_guard(communicator=job.communicator, **options)
+    model = torch.nn.Linear(1, 1 + job.rank)
+    with refused("other parameters than rank 0"):
+        spikeguard.Guard(model, torch.optim.SGD(model.parameters()), communicator=job.communicator)
+
+
+def case_a_checkpoint_of_two_ranks_resumes_on_one(job):
+    options = {"directory": job.folder, "checkpoint_every": 100}
+    samples = Run(stop_at=10).train(communicator=job.communicator, **options).samples
+    if job.rank == 0:
+        samples |= Run().train(communicator="single", **options).samples
+        assert samples == Run().train(communicator="single").samples
+
+
+def case_pipeline_stages_share_one_norm_and_one_loss(job):
+    stage = torch.nn.Linear(1, 1 + job.rank, bias=False)
+    stage.weight.grad = torch.full_like(stage.weight, 2)
+    options = {"communicator": job.communicator, "gradients": "sharded", **LENIENT}
+    with spikeguard.Guard(stage, torch.optim.SGD(stage.parameters()), **options) as guard:
+        verdict = guard.step(1.5 if job.rank else None)
+    assert (verdict.loss, verdict.grad_norm) == (1.5, pytest.approx(12**0.5))
+
+
+if __name__ == "__main__":
+    run_cases(globals())

@@ -1,0 +1,132 @@
+"""spikeguard.lightning.GuardCallback inside a real Trainer, in one process."""
+
+from functools import partial
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+from lightning_toy import Module, fit, new_trainer, saving
+from toy import LENIENT, assert_same, excluded_in, refused
+
+import spikeguard
+from spikeguard.lightning import GuardCallback, TrainingSpikeException
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+# With 8 batches of 2 micro-batches in an epoch, these are the batches 8, 13 and 18.
+FAULTS = {(1, 0): "nan-loss", (1, 11): "spike", (2, 4): "nan-grad"}
+
+
+def guard(**options):
+    return GuardCallback(**LENIENT | options)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [
+        (torch.optim.AdamW, {"gradient_clip_val": 0.5, "accumulate_grad_batches": 3}),
+        (partial(torch.optim.LBFGS, max_iter=2), {"accumulate_grad_batches": 1, "max_epochs": 1}),
+    ],
+)
+def test_a_healthy_run_is_bit_equal_to_an_unguarded_one(tmp_path, optimizer, options):
+    guarded = fit(tmp_path, guard(), module=Module((), optimizer), **options)
+    assert_same(guarded.state(), fit(tmp_path, module=Module((), optimizer), **options).state())
+
+
+def test_skips_count_as_no_step_and_a_restart_leaves_them_out(tmp_path):
+    first = fit(tmp_path, guard(), faults=FAULTS)
+    assert excluded_in(tmp_path / "spikeguard") == [8, 13, 18]
+    assert first.global_step == first.scheduler.last_epoch == 21
+    assert first.net[1].num_batches_tracked == 42
+
+    second = fit(tmp_path, guard(), faults=FAULTS)
+    left_out = {(1, 0), (1, 1), (1, 10), (1, 11), (2, 4), (2, 5)}
+    assert first.samples.keys() - second.samples.keys() == left_out
+    assert_same(second.state(), first.state())
+
+
+@pytest.mark.parametrize(
+    ("when", "step"),
+    [
+        ({}, 8),
+        ({"every_n_train_steps": 1}, 3),
+        ({"every_n_train_steps": 1}, 8),
+        ({"every_n_train_steps": 1}, 10),
+    ],
+)
+def test_a_resumed_run_meets_the_same_samples_and_ends_bit_equal(tmp_path, when, step):
+    whole = fit(tmp_path, guard(), saving(tmp_path, **when), faults=FAULTS)
+    resumed = fit(tmp_path, guard(), faults=FAULTS, ckpt_path=tmp_path / f"step={step}.ckpt")
+    assert resumed.samples.items() < whole.samples.items()
+    assert_same(resumed.state(), whole.state())
+    assert excluded_in(tmp_path / "spikeguard") == [8, 13, 18]
+
+
+def test_raise_then_resume_from_the_checkpoint_of_that_moment(tmp_path):
+    faults = {(1, 11): "spike"}
+    with pytest.raises(TrainingSpikeException, match="batch 13") as caught:
+        fit(tmp_path, guard(on_spike="raise"), OnExceptionCheckpoint(tmp_path), faults=faults)
+    assert caught.value.verdict.batch == 13
+    resumed = fit(tmp_path, guard(), faults=faults, ckpt_path=tmp_path / "on_exception.ckpt")
+    assert min(resumed.samples) == (1, 12)
+    assert_same(resumed.state(), fit(tmp_path / "other", guard(), faults=faults).state())
+
+
+def test_joins_a_run_that_was_unguarded_and_refuses_an_outdated_checkpoint(tmp_path):
+    fit(tmp_path, saving(tmp_path), max_epochs=1)
+    fit(tmp_path, guard(), faults={(2, 4): "nan-grad"}, ckpt_path=tmp_path / "step=8.ckpt")
+    assert excluded_in(tmp_path / "spikeguard") == [18]
+    spikeguard.exclude(tmp_path / "spikeguard", 2)
+    with refused("batch 2, which was excluded later"):
+        fit(tmp_path, guard(), ckpt_path=tmp_path / "step=8.ckpt")
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scaler_overflow_is_no_event(tmp_path, fused):
+    scaler = torch.amp.GradScaler("cpu", init_scale=256.0)
+    module = Module({(0, 5): "nan-grad", (1, 11): "spike"}, partial(torch.optim.AdamW, fused=fused))
+    precision = MixedPrecision("16-mixed", "cpu", scaler)
+    precision.forward_context = torch.enable_grad
+    callback = guard()
+    fit(tmp_path, callback, module=module, plugins=precision)
+    assert (excluded_in(tmp_path / "spikeguard"), scaler.get_scale()) == ([13], 128)
+    assert module.global_step == 22
+    assert callback.verdict.grad_norm < 10
+
+
+def test_the_loss_is_judged_undivided_and_signals_come_from_training_step(tmp_path):
+    callback = guard(signals={"accuracy": {"mode": "max"}})
+    module = Module({(2, 3): "accuracy"})
+    fit(tmp_path, callback, module=module)
+    assert excluded_in(tmp_path / "spikeguard") == [17]
+
+    module.training_step = lambda batch, batch_idx: module.net[0].bias.sum() * 0 + 3
+    fit(tmp_path / "other", callback, module=module, max_epochs=1)
+    assert callback.verdict.loss == 3
+
+
+def test_a_second_fit_goes_on_counting_and_the_trainer_is_left_as_it_was(tmp_path):
+    callback, module = guard(), Module()
+    trainer = new_trainer(tmp_path, callback, max_epochs=1)
+    data = [(None, torch.randn(4, 4), torch.ones(4, 1))] * 4
+    module.training_step = lambda batch, batch_idx: module.net(batch[1]).square().mean()
+    for epochs in (1, 2):
+        trainer.fit_loop.max_epochs = epochs
+        trainer.fit(module, torch.utils.data.DataLoader(data, batch_size=None))
+    assert callback.verdict.batch == 3
+    assert "run" not in vars(trainer.fit_loop.epoch_loop.automatic_optimization)
+
+
+def test_what_cannot_work_is_refused_at_the_start(tmp_path):
+    with refused("inside Lightning"):
+        fit(tmp_path, guard(on_spike="rollback"))
+    module = Module()
+    module.automatic_optimization = False
+    with refused("automatic optimization"):
+        fit(tmp_path, guard(), module=module, accumulate_grad_batches=1)
+    with refused("loss.window"):
+        GuardCallback(loss={"window": 0})
+    fit(tmp_path, guard(), max_epochs=1)
+    with refused("global_batch_size"):
+        fit(tmp_path, guard(), accumulate_grad_batches=4)

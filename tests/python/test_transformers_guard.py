@@ -1,0 +1,90 @@
+"""spikeguard.transformers.GuardMixin inside a real Trainer, in one process."""
+
+import csv
+
+import pytest
+import torch
+from toy import assert_same, excluded_in, refused
+from transformers import Trainer
+from transformers_toy import FAULTS, new_examples, new_trainer, train
+
+import spikeguard
+from spikeguard.transformers import GuardMixin
+
+
+def logged_losses(trainer):
+    return [row["loss"] for row in trainer.state.log_history if "loss" in row]
+
+
+def test_a_healthy_run_is_bit_equal_and_judges_the_loss_that_the_trainer_logs(tmp_path):
+    guarded = train(tmp_path, {})
+    assert_same(guarded.frozen(), train(tmp_path).frozen())
+    with (tmp_path / "spikeguard/metrics.csv").open() as log:
+        judged = [float(row["loss"]) for row in csv.DictReader(log)]
+    assert judged == pytest.approx(logged_losses(guarded), rel=1e-5)
+
+
+def test_skips_move_no_schedule_and_a_restart_leaves_them_out(tmp_path):
+    first = train(tmp_path, {}, FAULTS)
+    assert excluded_in(tmp_path / "spikeguard") == sorted(FAULTS)
+    assert first.lr_scheduler.last_epoch == 21
+    assert {int(each["step"]) for each in first.optimizer.state.values()} == {21}
+
+    second = train(tmp_path, {}, FAULTS)
+    assert first.trained - second.trained == FAULTS.keys()
+    assert_same(second.frozen(), first.frozen())
+    assert logged_losses(second)[13] == pytest.approx(logged_losses(second)[12])
+
+
+@pytest.mark.parametrize("step", [8, 12])
+def test_a_resumed_run_flags_the_same_batches_and_ends_bit_equal(tmp_path, step):
+    whole = train(tmp_path / "whole", {}, FAULTS, save_strategy="steps", save_steps=4)
+    (tmp_path / "spikeguard").mkdir()
+    spikeguard.exclude(tmp_path / "spikeguard", 7)
+    resumed = train(tmp_path, {}, FAULTS, resume=tmp_path / f"whole/checkpoint-{step}")
+    lines = spikeguard.read_exclusions(tmp_path / "spikeguard").lines[1:]
+    assert [(line["batch"], line["epoch"]) for line in lines] == [(13, 1), (16, 2)]
+    assert_same(resumed.frozen(), whole.frozen())
+
+
+def test_joins_a_run_that_was_unguarded(tmp_path):
+    train(tmp_path, save_strategy="steps", save_steps=4, max_steps=4)
+    train(tmp_path, {}, {16: "nan-grad"}, resume=tmp_path / "checkpoint-4")
+    assert excluded_in(tmp_path / "spikeguard") == [16]
+
+
+def test_a_micro_batch_with_every_label_masked_is_no_event(tmp_path):
+    examples = new_examples()
+    for example in examples[:4]:
+        example["labels"].fill_(-100)
+    train(tmp_path, {}, examples=examples, train_sampling_strategy="sequential")
+    assert excluded_in(tmp_path / "spikeguard") == []
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
+def test_a_scaler_overflow_is_no_event(tmp_path, optim):
+    def train_scaled(guard, faults):
+        trainer = new_trainer(tmp_path, guard, faults, optim=optim)
+        # Accelerate makes a scaler only for a GPU.
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=256.0)
+        trainer.accelerator.unscale_gradients = lambda: trainer.accelerator.scaler.unscale_(
+            trainer.optimizer.optimizer
+        )
+        trainer.train()
+        return trainer
+
+    assert_same(train_scaled({}, {}).frozen(), train_scaled(None, {}).frozen())
+    trainer = train_scaled({}, {5: "nan-grad", 13: 100})
+    assert excluded_in(tmp_path / "spikeguard") == [13]
+    assert (trainer.accelerator.scaler.get_scale(), trainer.lr_scheduler.last_epoch) == (128, 22)
+
+
+def test_raise_and_refusals(tmp_path):
+    with pytest.raises(spikeguard.TrainingSpikeException, match="batch 13"):
+        train(tmp_path, {"on_spike": "raise"}, {13: 100})
+    with refused("seed"):
+        train(tmp_path, {}, seed=7)
+    with refused("inside Transformers"):
+        train(tmp_path, {"on_spike": "rollback"})
+    with refused("before the trainer's class"):
+        type("Backwards", (Trainer, GuardMixin), {})
