@@ -83,7 +83,7 @@ class _GuardedRun(TrainerCallback):
         self.checkpoint: str | None = None
         self._session: Session | None = None
         self._step = ExitStack()
-        self._in_batch = False
+        self._in_batch = self._judged = False
         self._last_loss = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -108,7 +108,15 @@ class _GuardedRun(TrainerCallback):
         if self.checkpoint is not None:
             self._resume(session, Path(self.checkpoint), state)
 
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not self._judged:
+            raise InputError(
+                f"{type(self._trainer).__name__} stepped without a verdict: its training_step must "
+                "call that of GuardMixin, or come after it among the base classes"
+            )
+
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._judged = False
         self._step.close()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -166,7 +174,7 @@ class _GuardedRun(TrainerCallback):
 
     def _carry_out(self, session: Session, verdict: Verdict) -> None:
         trainer = self._trainer
-        trainer.verdict = verdict
+        trainer.verdict, self._judged = verdict, True
         self._step.enter_context(session.stepping(verdict))
         # Accelerate then leaves the optimizer alone, and the Trainer the schedule.
         trainer.accelerator.gradient_state._set_sync_gradients(verdict.applied)

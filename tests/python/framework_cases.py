@@ -6,6 +6,7 @@ import math
 import lightning
 import lightning_toy
 import pytest
+import torch
 import transformers_toy
 from jobs import run_cases
 from lightning.fabric.utilities import spike as theirs
@@ -84,6 +85,10 @@ def case_the_callback_with_fsdp2(job):
 
 
 def case_the_mixin_under_ddp(job):
+    # On several CPU ranks, Transformers loads to "cpu:0", which torch.load does not know.
+    torch.serialization.register_package(
+        11, lambda _: None, lambda storage, device: storage if device == "cpu:0" else None
+    )
     faults = {9: 100} if job.rank else {6: math.nan}
     saving = {"save_strategy": "steps", "save_steps": 5}
     whole = transformers_toy.train(job.folder, {}, faults, **saving)

@@ -2,7 +2,7 @@
 
 import lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from torch.utils.data import DataLoader
 from toy import frozen, loss_of, new_data, new_model
 
@@ -38,7 +38,7 @@ def new_trainer(folder, *callbacks, **options):
         "logger": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,
-        "enable_checkpointing": any(isinstance(each, ModelCheckpoint) for each in callbacks),
+        "enable_checkpointing": any(isinstance(each, Checkpoint) for each in callbacks),
     }
     return lightning.Trainer(
         default_root_dir=folder, callbacks=list(callbacks), **defaults | options

@@ -159,7 +159,7 @@ def case_a_rank_that_keeps_failing_is_pointed_at(job):
         patch.setattr(spikeguard._errors, "report", told.append)
         run = Run(faults, rank=job.rank).train(communicator=job.communicator)
     assert len(told) == (0 if job.rank else 4)
-    assert job.rank or f"rank 1 (host {run.events()[0].host})" in told[-1]
+    assert job.rank or f"rank 1 on host {run.events()[0].host}" in told[-1]
 
 
 def case_a_bad_start_is_refused_on_all_ranks(job):

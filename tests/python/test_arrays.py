@@ -25,7 +25,7 @@ def command(*arguments):
 def test_the_core_does_not_import_torch():
     program = (
         "import sys, numpy, spikeguard;"
-        "spikeguard.scan(numpy.ones(3)); spikeguard.replay([1, 2]); spikeguard.Detector().update(1);"
+        "spikeguard.scan(numpy.ones(3)); spikeguard.replay([1]); spikeguard.Detector().update(1);"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -181,6 +181,19 @@ def test_checkpoints_need_data_that_can_be_read_again(tmp_path):
         guard.step(1.0)
 
 
+def test_a_loader_that_is_its_own_iterator_is_started_once_an_epoch():
+    class Restarting:
+        def __iter__(self):
+            self.items = iter("abc")
+            return self
+
+        def __next__(self):
+            return next(self.items)
+
+    guard = Run().new_guard()
+    assert [item for item in guard.batches(Restarting()) if guard.step(1.0)] == list("abc")
+
+
 def test_leaving_a_loop_early_begins_a_new_epoch():
     guard = Run().new_guard()
     for _ in range(2):

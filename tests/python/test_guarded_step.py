@@ -181,7 +181,7 @@ def test_observe_reports_and_steps(caplog):
 
 @pytest.mark.parametrize("period", [1, 2])
 def test_endless_nan_gradients_end_the_run(period):
-    run = Run({batch: "nan-grad" for batch in range(0, 800, period)}, epochs=100)
+    run = Run(dict.fromkeys(range(0, 800, period), "nan-grad"), epochs=100)
     with pytest.raises(spikeguard.TrainingSpikeException, match="budget"):
         run.train()
     assert run.events()[0].batch == 0

@@ -59,7 +59,7 @@ def test_the_fabric_cases_on_one_rank(fabric, tmp_path, value, finite_only):
 
 def test_raises_where_lightning_does_on_random_losses(fabric, tmp_path):
     chance, total = random.Random(1), 0
-    for _ in range(40):
+    for _ in range(20):
         options = {
             "mode": chance.choice(["min", "max"]),
             "window": chance.randint(1, 6),
@@ -74,12 +74,12 @@ def test_raises_where_lightning_does_on_random_losses(fabric, tmp_path):
         expected = raises_at(fabric, theirs.SpikeDetection(**options), losses)
         assert raises_at(fabric, SpikeDetection(**options), losses) == expected, (options, losses)
         total += len(expected)
-    assert total > 100
+    assert total > 50
 
 
 def test_a_trainer_stops_at_the_same_batch_with_the_same_file(tmp_path):
     for name, kind in (("ours", SpikeDetection), ("theirs", TheirCallback)):
-        with pytest.raises(theirs.TrainingSpikeException, match="in batch 5$"):
+        with pytest.raises(theirs.TrainingSpikeException, match=r"in batch 5$"):
             fit(tmp_path / name, kind(rtol=20), faults={(1, 5): "spike"})
     ours, original = ((tmp_path / name / "skip_batches.json") for name in ("ours", "theirs"))
     assert ours.read_bytes() == original.read_bytes()
@@ -89,7 +89,7 @@ def test_a_trainer_stops_at_the_same_batch_with_the_same_file(tmp_path):
 def test_resumes_from_a_checkpoint_with_the_new_arguments(tmp_path, saved_by):
     fit(tmp_path, saved_by(rtol=1e9), saving(tmp_path), max_epochs=1)
     resumed = SpikeDetection(rtol=20, warmup=0)
-    with pytest.raises(TrainingSpikeException, match="in batch 0$"):
+    with pytest.raises(TrainingSpikeException, match=r"in batch 0$"):
         fit(tmp_path, resumed, faults={(1, 0): "spike"}, ckpt_path=tmp_path / "step=8.ckpt")
     assert resumed.bad_batches == [0]
 

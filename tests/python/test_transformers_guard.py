@@ -88,3 +88,7 @@ def test_raise_and_refusals(tmp_path):
         train(tmp_path, {"on_spike": "rollback"})
     with refused("before the trainer's class"):
         type("Backwards", (Trainer, GuardMixin), {})
+    trainer = new_trainer(tmp_path, {})
+    trainer.training_step = lambda *arguments: Trainer.training_step(trainer, *arguments)
+    with refused("without a verdict"):
+        trainer.train()

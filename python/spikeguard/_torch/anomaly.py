@@ -230,7 +230,7 @@ class _Probe:
 
 class _Operators(TorchDispatchMode):
     def __init__(self, probe: _Probe) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._probe = probe
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

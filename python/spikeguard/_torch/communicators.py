@@ -58,7 +58,8 @@ class Communicator(ABC):
             result = work()
         except Exception as error:
             cause = error
-        outcomes = self.share(cause and (isinstance(cause, InputError), describe_error(cause)))
+        mine = None if cause is None else (isinstance(cause, InputError), describe_error(cause))
+        outcomes = self.share(mine)
         for rank, outcome in enumerate(outcomes):
             if outcome is None:
                 continue

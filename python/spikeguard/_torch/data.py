@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -37,8 +37,15 @@ def can_seek(loader: object) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
+def take(iterator: Iterator[Any], count: int) -> Iterator[Any]:
+    """Unlike `islice` it does not call `iter`, which makes many a loader start again."""
+    with suppress(StopIteration):
+        for _ in range(count):
+            yield next(iterator)
+
+
 def drop(iterator: Iterator[Any], count: int, at_least: int) -> None:
-    dropped = sum(1 for _ in islice(iterator, count))
+    dropped = sum(1 for _ in take(iterator, count))
     if dropped < at_least:
         raise InputError(
             f"the data ended after {dropped} items, but the saved state had drawn {at_least} or "
@@ -94,7 +101,7 @@ class Cursor:
         if self._iterator is None:
             self._epoch_start = order_state(self._loader, self._generators)
             self._iterator = iter(self._loader)
-        return list(islice(self._iterator, count))
+        return list(take(self._iterator, count))
 
     def _seek(self, target: dict[str, Any], batch_in_epoch: int, count: int) -> None:
         self._iterator, self._epoch_start = None, target.get("epoch_start")

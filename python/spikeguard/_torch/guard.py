@@ -254,7 +254,7 @@ class Guard:
         self._stopped = self._stopped or verdict.stop == "requested"
         if verdict.rollback is not None:
             self._roll_back(verdict.rollback.to_batch)
-        elif verdict.applied and not from_loader:
+        elif (verdict.applied or verdict.overflow) and not from_loader:
             session.buffers.save()
         return verdict
 

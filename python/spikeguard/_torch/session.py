@@ -70,7 +70,7 @@ class Session:
         self._log: RunLog | None = None
 
         directory = Path(options["directory"]).resolve() if options.get("directory") else None
-        if directory in _by_directory:
+        if directory is not None and directory in _by_directory:
             _by_directory[directory].close()
         backend = communicator if communicator.size > 1 else None
         self._guard: _engine.Guard | None = _engine.Guard(
@@ -221,9 +221,9 @@ def _scalar(name: str, value: Any) -> Number:
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise InputError(f"{name} has shape {tuple(value.shape)}, but must be one number")
-        value = value.detach()
+        whole: Tensor = value.full_tensor() if hasattr(value, "full_tensor") else value
         # A copy, since the caller may go on to add to it in place.
-        return value.full_tensor() if hasattr(value, "full_tensor") else value.clone()
+        return whole.detach().clone()
     if not isinstance(value, SupportsFloat):
         raise InputError(f"{name} is {value!r}, but must be a number or a tensor")
     return float(value)

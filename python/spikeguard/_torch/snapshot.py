@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -39,6 +39,9 @@ class Generators:
     def _accelerators(self) -> list[torch.device]:
         if self._devices is None:
             devices = dict.fromkeys(each.device for each in self._model.parameters())
+            if torch.cuda.is_initialized():
+                # With offloading, the parameters are not where the work is done.
+                devices[torch.device("cuda", torch.cuda.current_device())] = None
             self._devices = [each for each in devices if hasattr(_backend(each), "get_rng_state")]
         return self._devices
 
@@ -99,7 +102,7 @@ def _backend(device: torch.device) -> Any:
     return getattr(torch, device.type, None)
 
 
-def _has_values(buffer: Any) -> bool:
+def _has_values(buffer: Tensor | None) -> TypeGuard[Tensor]:
     return (
         buffer is not None and buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer)
     )

@@ -117,7 +117,7 @@ class GuardCallback(Callback):
         if progress.total.ready == 0:
             return
         communicator = session.communicator
-        data = {}
+        data: dict[str, Any] = {}
         if self._ranks:
             state = self._ranks[communicator.rank % len(self._ranks)]
             session.load(state["guard"])
@@ -141,8 +141,7 @@ def _data_order(trainer: Trainer) -> dict[str, int]:
     if os.environ.get("PL_GLOBAL_SEED", "").isdecimal():
         order["seed"] = int(os.environ["PL_GLOBAL_SEED"])
     loader = trainer.train_dataloader
-    callbacks: list[Callback] = vars(trainer)["callbacks"]
-    varies = any(isinstance(each, GradientAccumulationScheduler) for each in callbacks)
+    varies = any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks)
     size = getattr(loader, "batch_size", None)
     if isinstance(size, int) and not varies:
         order["global_batch_size"] = size * trainer.accumulate_grad_batches * trainer.world_size
