@@ -66,6 +66,18 @@ BOOST_AUTO_TEST_CASE(a_large_activation_warns_and_is_remembered) {
   BOOST_TEST(monitors.largest().value().module == "first");
 }
 
+BOOST_AUTO_TEST_CASE(a_gradient_that_is_not_finite_has_no_finite_norm) {
+  Sandwich model;
+  Monitors monitors(model, {.every = 1});
+  model.forward(model.batch).sum().backward();
+  model.first->weight.grad()[0][0] = not_a_number;
+  model.first->bias.grad()[0] = -infinity;
+  const auto values = values_of(monitors.report());
+  BOOST_TEST(std::isnan(values.at("grad/first.weight")));
+  BOOST_TEST(std::isinf(values.at("grad/first.bias")));
+  BOOST_TEST(values.at("grad/last.bias") == std::sqrt(32.0));
+}
+
 BOOST_AUTO_TEST_CASE(a_product_counts_only_with_its_bias) {
   torch::nn::Module model;
   torch::nn::Linear layer = model.register_module("layer", torch::nn::Linear(1, 1));

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include <ATen/core/ivalue.h>
+#include <ATen/ops/linalg_vector_norm.h>
 
 namespace spikeguard::probes {
 
@@ -17,6 +18,11 @@ at::Tensor floating_values(const at::Tensor& tensor) {
   if (tensor.is_mkldnn()) return tensor.to_dense();
   if (tensor.is_complex()) return tensor.abs();
   return tensor.element_size() == 1 ? tensor.to(at::kFloat) : tensor;
+}
+
+at::Tensor row_norms(const at::Tensor& values) {
+  const auto type = values.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  return at::linalg_vector_norm(values, 2, at::IntArrayRef{-1}, false, type);
 }
 
 Census take_census(const at::Tensor& tensor) {

@@ -13,6 +13,9 @@ namespace spikeguard::probes {
 /// none: for integer, empty and undefined tensors.
 at::Tensor floating_values(const at::Tensor& tensor);
 
+/// The L2 norms along the last dimension, in single precision at least.
+at::Tensor row_norms(const at::Tensor& values);
+
 /// One pass over a finite tensor. Waits for the device.
 Census take_census(const at::Tensor& tensor);
 
