@@ -1,3 +1,9 @@
+if(SPIKEGUARD_HAS_TORCH)
+  add_executable(find_nan find_nan.cpp)
+  spikeguard_glue_target(find_nan)
+  target_link_libraries(find_nan PRIVATE spikeguard::torch)
+endif()
+
 if(NOT SPIKEGUARD_HAS_TORCH OR NOT SPIKEGUARD_HAS_MPI)
   return()
 endif()

@@ -31,7 +31,8 @@ BOOST_AUTO_TEST_CASE(a_fault_planted_at_any_site_stops_the_pass_and_is_placed) {
     model->zero_grad();
     std::string message = "nothing";
     try {
-      const PlantedFault planted(fault);
+      PlantedFault planted(fault);
+      planted.arm();
       const DetectAnomaly probe(*model);
       example_pass(model);
     } catch (const AnomalyError& error) {

@@ -103,7 +103,8 @@ class PlantedFault {
   PlantedFault& operator=(const PlantedFault&) = delete;
   ~PlantedFault() { at::removeCallback(callback_); }
 
-  void begin_pass() { calls_ = 0; }
+  /// Call it before each forward pass that is to meet the fault.
+  void arm() { calls_left_ = fault_.site.earlier_calls; }
 
  private:
   struct Nesting : at::ObserverContext {
@@ -127,7 +128,7 @@ class PlantedFault {
   static void ended(const at::RecordFunction& record, at::ObserverContext*) {
     const auto& [site, backward, value] = planted->fault_;
     if (planted->depth_ > 1 || site.op != record.name()) return;
-    if (planted->calls_++ != site.earlier_calls) return;
+    if (planted->calls_left_-- != 0) return;
     const auto& output = record.outputs().front().toTensor();
     if (backward) {
       output.grad_fn()->add_post_hook(std::make_unique<GradientHook>());
@@ -145,14 +146,20 @@ class PlantedFault {
   static inline PlantedFault* planted = nullptr;
   Fault fault_;
   at::CallbackHandle callback_;
-  int calls_ = 0;
+  int calls_left_ = -1;
   int depth_ = 0;
 };
 
-/// The forward and backward pass of the example on random bytes.
+inline Tensor random_text() {
+  return torch::randint(example::byte_values, {2, tiny_size.context + 1}, torch::kLong);
+}
+
+inline Tensor example_loss(example::ByteTransformer& model, const Tensor& text) {
+  return example::next_byte_loss(model(text.slice(1, 0, -1)), text.slice(1, 1));
+}
+
 inline Tensor example_pass(example::ByteTransformer& model) {
-  const auto text = torch::randint(example::byte_values, {2, tiny_size.context + 1}, torch::kLong);
-  auto loss = example::next_byte_loss(model(text.slice(1, 0, -1)), text.slice(1, 1));
+  auto loss = example_loss(model, random_text());
   loss.backward();
   return loss;
 }
