@@ -11,63 +11,68 @@ struct Trainer {
   std::string at_the_end;
 };
 
-const std::vector<Trainer> trainers{
-    {"Megatron",
-     " [2025-01-02 03:04:05] iteration  $S/  500 | elapsed time per iteration (ms): 19.5 | global "
-     "batch size: 64 | lm loss: $LE+00 | load_balancing_loss: 1.1E+00 | loss scale: 1.0 | grad "
-     "norm: $G | params norm: 300.1 | number of nan iterations:   0 |\n",
-     " validation loss at iteration $S | lm loss value: 9.1E+00 | lm loss PPL: 7.0E+00 |\n",
-     " validation loss at the end of training for test data | lm loss value: 9.2E+00 |\n"},
-    {"nanoGPT", "iter $S: loss $L, time 197.52ms, mfu -100.00%\n",
-     "step $S: train loss 9.4, val loss 9.6\n"},
-    {"build-nanogpt", "$S train $L\n$S norm $G\n", "$S val 9.1\n$S hella 0.25\n"},
-    {"llama2.c", "$S | loss $L | lr 1.0e-05 | 120.5ms\n",
-     "step $S: train loss 9.4, val loss 9.6\n"},
-    {"llm.c", "s:$S trl:$L lr:0.0001 norm:$G\n", "s:$S tel:9.5\ns:$S eval:0.25\n"},
-    {"modded-nanogpt", "step:$S/200 train_loss:$L train_time:100ms step_avg:nanms\n",
-     "step:$S/200 val_loss:9.1\n", "    train_loss = 0.0\n  norm = 1.0\n"},
-    {"torchtitan",
-     "[rank0]:2025-01-02 03:04:05,123 - root - INFO - \x1b[31mstep: $S  \x1b[32mloss:  $L  "
-     "\x1b[38;2;180;60;0mgrad_norm:  $G  \x1b[33mmemory: 50.1GiB(52.7%)  tps: 5,123\x1b[39m\n",
-     "2025-01-02 03:04:05,123 - root - INFO - validate step: $S  loss:  9.1\n"},
-    {"OLMo",
-     "INFO\t[step=$S/900,epoch=0]\n    optim/total_grad_norm=$G\n    train/CrossEntropyLoss=$L\n"
-     "    train/ZLoss=0.01\n",
-     "INFO c4\n    eval/c4/CrossEntropyLoss=9.1\n"},
-    {"NeMo",
-     "0: Training epoch 0, iteration $S/99 | global_step: $S | reduced_train_loss: $L | "
-     "val_loss: 9.8\n"},
-    {"fairseq", "INFO | train_inner | epoch 001: $S / 282 loss=$L, num_updates=$S, gnorm=$G\n",
-     "INFO | valid | epoch 001 | loss 9.1 | num_updates $S | best_loss 9.1\n"
-     "INFO | train | epoch 001 | loss 9.5 | num_updates $S | gnorm 9.9\n"},
-    {"LitGPT", "Epoch 1 | iter $S step $S | loss train: $L, val: n/a | iter time: 3.1 ms (step)\n",
-     "iter $S: val loss 9.1\n", "Final evaluation | loss: 9.1\n"},
-    {"MMEngine", "01/02 03:04:05 - INFO - Epoch(train) [1][ $S/730]  grad_norm: $G  loss: $L\n",
-     "01/02 03:04:05 - INFO - Epoch(val) [1][ 50/100]  loss: 9.1\n"},
-    {"PyTorch's examples", "Epoch: [0][  $S/505]\tTime  0.3 ( 0.4)\tLoss $Le+00 (9.1e+00)\n",
-     "Test: [ 0/196]\tLoss 9.1e+00 (9.1e+00)\nEpoch 0 loss: 9.1\n"},
-    {"Keras", "Epoch $S/200\n469/469 [======] - 2s 4ms/step - loss: $L - val_loss: 9.1\n"},
-    {"Lightning's bar",
-     "\rEpoch 0:  1%|▏ | $S/900 [00:10<01:10, 12.0it/s, v_num=0, train_loss=9.1]"
-     "\rEpoch 0:  1%|▏ | $S/900 [00:10<01:10, 12.0it/s, v_num=0, train_loss=$L]"},
-    {"a bar beside lines",
-     "\r 1%|▏ | $S/900 [00:10<01:10, 12.0it/s, loss=9.1]step $S loss tensor([$L], device='cpu')\n"},
-    {"Stable-Baselines3",
-     "----------\n| time/  |   |\n|    total_timesteps | $S |\n| train/  |   |\n"
-     "|    loss   | $L |\n|    value_loss   | 9.1 |\n----------\n"},
-    {"Estimator", "INFO:tensorflow:loss = $L, step = $S (0.3 sec)\n",
-     "INFO:tensorflow:Saving dict for global step $S: global_step = $S, loss = 9.1\n"},
-    {"phases", "step $S | val: n/a | eval_acc 0.5 | loss $L\n",
-     "[eval] step $S | loss 9.1\nVal step $S Loss: 9.1\nstep $S | loss 9.1 (val)\n"},
-    {"lines that ran together", "step $S loss $L"},
-};
+std::vector<Trainer> trainers() {
+  return {
+      {"Megatron",
+       " [2025-01-02 03:04:05] iteration  $S/  500 | elapsed time per iteration (ms): 19.5 | "
+       "global "
+       "batch size: 64 | lm loss: $LE+00 | load_balancing_loss: 1.1E+00 | loss scale: 1.0 | grad "
+       "norm: $G | params norm: 300.1 | number of nan iterations:   0 |\n",
+       " validation loss at iteration $S | lm loss value: 9.1E+00 | lm loss PPL: 7.0E+00 |\n",
+       " validation loss at the end of training for test data | lm loss value: 9.2E+00 |\n"},
+      {"nanoGPT", "iter $S: loss $L, time 197.52ms, mfu -100.00%\n",
+       "step $S: train loss 9.4, val loss 9.6\n"},
+      {"build-nanogpt", "$S train $L\n$S norm $G\n", "$S val 9.1\n$S hella 0.25\n"},
+      {"llama2.c", "$S | loss $L | lr 1.0e-05 | 120.5ms\n",
+       "step $S: train loss 9.4, val loss 9.6\n"},
+      {"llm.c", "s:$S trl:$L lr:0.0001 norm:$G\n", "s:$S tel:9.5\ns:$S eval:0.25\n"},
+      {"modded-nanogpt", "step:$S/200 train_loss:$L train_time:100ms step_avg:nanms\n",
+       "step:$S/200 val_loss:9.1\n", "    train_loss = 0.0\n  norm = 1.0\n"},
+      {"torchtitan",
+       "[rank0]:2025-01-02 03:04:05,123 - root - INFO - \x1b[31mstep: $S  \x1b[32mloss:  $L  "
+       "\x1b[38;2;180;60;0mgrad_norm:  $G  \x1b[33mmemory: 50.1GiB(52.7%)  tps: 5,123\x1b[39m\n",
+       "2025-01-02 03:04:05,123 - root - INFO - validate step: $S  loss:  9.1\n"},
+      {"OLMo",
+       "INFO\t[step=$S/900,epoch=0]\n    optim/total_grad_norm=$G\n    train/CrossEntropyLoss=$L\n"
+       "    train/ZLoss=0.01\n",
+       "INFO c4\n    eval/c4/CrossEntropyLoss=9.1\n"},
+      {"NeMo",
+       "0: Training epoch 0, iteration $S/99 | global_step: $S | reduced_train_loss: $L | "
+       "val_loss: 9.8\n"},
+      {"fairseq", "INFO | train_inner | epoch 001: $S / 282 loss=$L, num_updates=$S, gnorm=$G\n",
+       "INFO | valid | epoch 001 | loss 9.1 | num_updates $S | best_loss 9.1\n"
+       "INFO | train | epoch 001 | loss 9.5 | num_updates $S | gnorm 9.9\n"},
+      {"LitGPT",
+       "Epoch 1 | iter $S step $S | loss train: $L, val: n/a | iter time: 3.1 ms (step)\n",
+       "iter $S: val loss 9.1\n", "Final evaluation | loss: 9.1\n"},
+      {"MMEngine", "01/02 03:04:05 - INFO - Epoch(train) [1][ $S/730]  grad_norm: $G  loss: $L\n",
+       "01/02 03:04:05 - INFO - Epoch(val) [1][ 50/100]  loss: 9.1\n"},
+      {"PyTorch's examples", "Epoch: [0][  $S/505]\tTime  0.3 ( 0.4)\tLoss $Le+00 (9.1e+00)\n",
+       "Test: [ 0/196]\tLoss 9.1e+00 (9.1e+00)\nEpoch 0 loss: 9.1\n"},
+      {"Keras", "Epoch $S/200\n469/469 [======] - 2s 4ms/step - loss: $L - val_loss: 9.1\n"},
+      {"Lightning's bar",
+       "\rEpoch 0:  1%|▏ | $S/900 [00:10<01:10, 12.0it/s, v_num=0, train_loss=9.1]"
+       "\rEpoch 0:  1%|▏ | $S/900 [00:10<01:10, 12.0it/s, v_num=0, train_loss=$L]"},
+      {"a bar beside lines",
+       "\r 1%|▏ | $S/900 [00:10<01:10, 12.0it/s, loss=9.1]step $S loss tensor([$L], "
+       "device='cpu')\n"},
+      {"Stable-Baselines3",
+       "----------\n| time/  |   |\n|    total_timesteps | $S |\n| train/  |   |\n"
+       "|    loss   | $L |\n|    value_loss   | 9.1 |\n----------\n"},
+      {"Estimator", "INFO:tensorflow:loss = $L, step = $S (0.3 sec)\n",
+       "INFO:tensorflow:Saving dict for global step $S: global_step = $S, loss = 9.1\n"},
+      {"phases", "step $S | val: n/a | eval_acc 0.5 | loss $L\n",
+       "[eval] step $S | loss 9.1\nVal step $S Loss: 9.1\nstep $S | loss 9.1 (val)\n"},
+      {"lines that ran together", "step $S loss $L"},
+  };
+}
 
 }  // namespace
 
 BOOST_AUTO_TEST_SUITE(console)
 
 BOOST_AUTO_TEST_CASE(one_rule_reads_many_trainers) {
-  for (const Trainer& trainer : trainers) {
+  for (const Trainer& trainer : trainers()) {
     std::string text = "max_steps = 500\nloss_scale ....... 1.0\ntrain 5000\n";
     std::string expected;
     for (int i = 1; i <= 12; ++i) {

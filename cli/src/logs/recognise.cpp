@@ -124,6 +124,7 @@ OpenLog open_file(const std::filesystem::path& path, std::optional<Format> asked
 
 std::vector<std::string> format_names() {
   std::vector<std::string> names;
+  names.reserve(formats.size());
   for (const FormatName& format : formats) names.emplace_back(format.flag);
   names.pop_back();  // --pattern chooses that one
   return names;
