@@ -34,6 +34,10 @@ if(SPIKEGUARD_HAS_TORCH)
   target_include_directories(bench_gpu_step PRIVATE ${PROJECT_SOURCE_DIR}/torch_adapter/src)
   target_compile_options(bench_gpu_step PRIVATE -O1)
   target_link_libraries(bench_gpu_step PRIVATE spikeguard::torch)
+
+  spikeguard_benchmark(probes probes.cpp)
+  target_compile_options(bench_probes PRIVATE -O1)
+  target_link_libraries(bench_probes PRIVATE spikeguard::torch)
 endif()
 
 if(SPIKEGUARD_HAS_TORCH AND SPIKEGUARD_HAS_MPI)

@@ -67,5 +67,7 @@ FIGURES = {
     "tenfold_model": Figure("scan", Kind.TIME_RATIO, "ten scans of a tenth"),
     "tenfold_log": Figure("growth", Kind.TIME_RATIO, "ten replays of a tenth"),
     "tenfold_exclusions": Figure("growth", Kind.TIME_RATIO, "ten restarts with a tenth"),
+    "probe_cost": Figure("probes", Kind.TIME_RATIO, "a guarded step"),
+    "libtorch_anomaly_cost": Figure("probes", Kind.TIME_RATIO, "a guarded step"),
     "check_memory": Figure("memory", Kind.MEMORY_SHARE, "the size of the gradients"),
 }

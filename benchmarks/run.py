@@ -28,6 +28,7 @@ def commands() -> dict[str, list[str]]:
         "callback": callback,
         "callback_gloo": [*callback, "--ranks", "2"],
         "step": [*two_ranks, built + "step"],
+        "probes": [built + "probes"],
         "detector": [built + "detector"],
         "growth": [built + "growth"],
         "memory": [*two_ranks, built + "memory"],
