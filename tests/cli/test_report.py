@@ -138,6 +138,7 @@ def test_a_runs_folder_brings_its_exclusions_along(report):
     page = report("run")
     assert page.axis("xaxis")["title"]["text"] == "batch"
     assert 17 in places(page.traces()["exclusion"])
+    assert "rolled back" in page.texts("header .hint")[-1]
     assert "damaged shard" in page.texts("#exclusions td")
 
 

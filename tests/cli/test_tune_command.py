@@ -104,6 +104,7 @@ def test_a_rare_outlier_costs_more_where_every_rank_has_it():
     assert many["ranks"] == 64
     assert loss_of(many)["chosen"]["threshold"] > loss_of(one)["chosen"]["threshold"]
     assert any("one of 64 ranks" in warning for warning in many["warnings"])
+    assert any("--log-ranks" in warning for warning in many["warnings"])
 
 
 def test_a_short_log_gets_a_range_of_thresholds_and_keeps_its_spike():

@@ -104,6 +104,12 @@ BatchRange steps_of(const Incident& incident, const Replay& replay) {
 void warn_of_weak_choices(Tuning& tuning, std::span<const Series> logs, const KnownFaults& faults,
                           std::span<const Trial> trials, std::span<const Replay> before) {
   warn_of_weak_evidence(tuning);
+  if (tuning.ranks > 1 &&
+      std::ranges::any_of(logs, [](const Series& log) { return log.ranks() == 1; })) {
+    tuning.warnings.emplace_back(
+        "Without each rank's own values (--log-ranks), the logged ones stand in for them. If those "
+        "are means over ranks, expect more false alarms than shown.");
+  }
   for (std::size_t i = 0; i < trials.size(); ++i) {
     const SignalTuning& signal = tuning.signals[i];
     const auto warn = [&](const std::string& text) {

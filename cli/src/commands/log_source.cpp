@@ -50,18 +50,20 @@ void LogSource::read_run_files() {
   }
 }
 
-void LogSource::note_what_is_missing() const {
+std::vector<std::string> LogSource::gaps() const {
+  std::vector<std::string> sentences;
   if (ranks_ > series_.ranks()) {
-    note(
-        fmt::format("The run had {} ranks, but logged only their mean. With --log-ranks, a replay "
-                    "also shows what single ranks flagged.",
+    sentences.push_back(
+        fmt::format("The run had {} ranks, but logged only their mean. With --log-ranks, this "
+                    "would also show what single ranks flagged.",
                     ranks_));
   }
   if (exclusions_ && exclusions_->rollback_count() > 0) {
-    note(
-        "The run rolled back, and the batches that it abandoned are no longer in its log. "
-        "`spikeguard inspect` shows why.");
+    sentences.emplace_back(
+        "The run rolled back, and the batches that it abandoned are no longer in its log. Its "
+        "exclusions say why.");
   }
+  return sentences;
 }
 
 bool LogSource::read_row() {

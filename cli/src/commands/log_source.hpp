@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "analysis/series.hpp"
 #include "exclusions/exclusions.hpp"
@@ -31,8 +32,8 @@ class LogSource {
   const std::optional<Exclusions>& exclusions() const { return exclusions_; }
   /// The run's rank count, which can be known where the log has no per-rank columns.
   int ranks() const { return ranks_; }
-  /// Says on standard error which of a guarded run's verdicts its log cannot reproduce.
-  void note_what_is_missing() const;
+  /// Which of a guarded run's verdicts its log cannot reproduce, as sentences.
+  std::vector<std::string> gaps() const;
 
  private:
   // The file of that name in the run's folder, if the log is a guarded run's own and has one.

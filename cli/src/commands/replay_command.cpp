@@ -90,7 +90,7 @@ int ReplayCommand::run() const {
 
   LogSource source(log, read);
   const GuardOptions options = source.options(guard);
-  source.note_what_is_missing();
+  for (const std::string& gap : source.gaps()) note(gap);
   source.read_all();
   const analysis::Replay replay = analysis::replay(source.series(), options);
   if (json) {

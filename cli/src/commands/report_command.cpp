@@ -41,11 +41,11 @@ int ReportCommand::run() const {
   const GuardOptions options = source.options(guard);
   std::optional<Exclusions> exclusions = source.exclusions();
   if (excluded) exclusions = read_with_notes(exclusion_path(*excluded)).exclusions;
-  source.note_what_is_missing();
   source.read_all();
 
   const analysis::Replay replay = analysis::replay(source.series(), options, true);
   Json data = run_data(source.series(), replay);
+  data["gaps"] = source.gaps();
   if (exclusions) data["exclusions"] = exclusion_data(*exclusions);
   if (!no_tuning) {
     analysis::TuneRequest request{.options = options,

@@ -9,6 +9,7 @@
 namespace spikeguard::cli {
 
 /// The signals with their events, and the incident table. The replay must have its traces.
+/// The caller adds "gaps", a list of sentences about what the log leaves out.
 Json run_data(const analysis::Series& series, const analysis::Replay& replay);
 /// For the optional fields "exclusions" and "tuning".
 Json exclusion_data(const Exclusions& exclusions);

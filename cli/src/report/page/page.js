@@ -115,6 +115,7 @@ async function showReport(data) {
   document.title = `${data.name} - spikeguard report`;
   byId("name").textContent = data.name;
   byId("summary").textContent = data.summary;
+  addParagraphs(document.querySelector("header"), data.gaps, "hint");
   const charts = new RunCharts(new Run(data));
   showIncidents(data.incidents, charts);
   if (data.exclusions) showExclusions(data.exclusions);
