@@ -92,17 +92,18 @@ class _GuardedRun(TrainerCallback):
             raise InputError(
                 "DeepSpeed and LOMO change the weights during the backward pass, before a verdict"
             )
+        communicator = communicator_for(args.world_size)
         defaults = {
             "directory": Path(args.output_dir, "spikeguard"),
-            "data_order": self._data_order(),
+            "data_order": communicator.share(self._data_order())[0],
         }
         self._session = session = Session(
             trainer.model_wrapped,
             [getattr(trainer.optimizer, "optimizer", trainer.optimizer)],
-            communicator_for(args.world_size),
+            communicator,
             defaults | dict(self._options),
             scaler=trainer.accelerator.scaler,
-            without_rollback="which cannot be done inside Transformers; use raise with lookback",
+            framework="Transformers",
         )
         self._in_batch = False
         if self.checkpoint is not None:

@@ -58,6 +58,7 @@ def case_the_drop_in_resumes_each_ranks_own_window(job):
 
 
 def case_the_callback_under_ddp(job):
+    lightning.seed_everything(job.rank)
     faults = {(2, 3): "spike", (3, 2): "nan-grad"} if job.rank else {(2, 0): "nan-loss"}
     options = {"faults": faults, "max_epochs": 4, **DDP}
     saving = lightning_toy.saving(job.folder, every_n_train_steps=1)

@@ -45,11 +45,13 @@ def new_trainer(folder, *callbacks, **options):
     )
 
 
-def fit(folder, *callbacks, module=None, faults=(), ckpt_path=None, **options):
+def fit(folder, *callbacks, module=None, faults=(), ckpt_path=None, loader=None, **options):
     module = module or Module(faults)
     trainer = new_trainer(folder, *callbacks, **options)
     torch.manual_seed(100 + trainer.global_rank)
-    trainer.fit(module, DataLoader(new_data(), batch_size=8, shuffle=True), ckpt_path=ckpt_path)
+    if loader is None:
+        loader = DataLoader(new_data(), batch_size=8, shuffle=True)
+    trainer.fit(module, loader, ckpt_path=ckpt_path)
     return module
 
 

@@ -3,10 +3,12 @@
 import math
 import os
 import signal
+from itertools import chain
 
 import pytest
 import torch
 from jobs import run_cases
+from torch.utils.data import DistributedSampler
 from toy import (
     LENIENT,
     Run,
@@ -175,12 +177,33 @@ def case_a_bad_start_is_refused_on_all_ranks(job):
         spikeguard.Guard(model, torch.optim.SGD(model.parameters()), communicator=job.communicator)
 
 
-def case_a_checkpoint_of_two_ranks_resumes_on_one(job):
+def case_a_checkpoint_of_two_ranks_goes_on_with_the_same_samples_on_one(job):
+    def samples_of(ranks, batch_size, stop_at=None, **options):
+        sampler = DistributedSampler(new_data(), ranks, job.rank)
+        dealing = {"sampler": sampler, "shuffle": False, "batch_size": batch_size}
+        run = Run(stop_at=stop_at, loader_options=dealing)
+        run.train(communicator=job.communicator if ranks == 2 else "single", **options)
+        return {batch: sorted(chain(*parts)) for batch, parts in run.samples.items()}
+
     options = {"directory": job.folder, "checkpoint_every": 100}
-    samples = Run(stop_at=10).train(communicator=job.communicator, **options).samples
+    halves = job.share(samples_of(2, 4, stop_at=10, **options))
     if job.rank == 0:
-        samples |= Run().train(communicator="single", **options).samples
-        assert samples == Run().train(communicator="single").samples
+        with refused("global_batch_size 16"):
+            samples_of(1, 4, **options)
+        samples = {batch: sorted(halves[0][batch] + halves[1][batch]) for batch in halves[0]}
+        assert samples | samples_of(1, 8, **options) == samples_of(1, 8)
+
+
+def case_every_rank_can_load_the_state_of_rank_zero(job):
+    first = Run(rank=job.rank, stop_at=10).train(communicator=job.communicator)
+    state = job.share(first.saved)[0]
+    second = Run({19: "spike"} if job.rank else {}, rank=job.rank)
+    with second.new_guard(communicator=job.communicator) as guard:
+        second.model.load_state_dict(first.model.state_dict())
+        guard.load_state_dict(state)
+        second.train_with(guard)
+    assert min(second.samples) == 11
+    assert (second.verdicts[19].applied, second.verdicts[19].events[0].ranks) == (False, [1])
 
 
 def case_pipeline_stages_share_one_norm_and_one_loss(job):

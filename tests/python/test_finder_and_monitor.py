@@ -110,6 +110,12 @@ def test_a_backward_finding_has_the_line_of_its_forward_operator():
     assert finding.reaches.startswith("the gradient of 1.linear.")
 
 
+def test_an_overflow_under_autocast_is_blamed_on_the_cast():
+    model = model_with(lambda x: x.float() + 1e5)
+    with torch.autocast("cpu", torch.float16):
+        assert summary(finding_of(model)) == ("forward", "3", "aten::_to_copy", "infinity")
+
+
 def test_blames_the_input_and_names_nested_keys():
     model = Apply(lambda batch: {"aux": [batch["a"], batch["b"][1] * 2]})
     batch = {"a": torch.ones(2), "b": (torch.ones(2), torch.tensor([1, math.nan]))}

@@ -88,6 +88,23 @@ def test_a_first_skip_keeps_buffers_that_were_loaded_after_the_guard_was_made():
     assert_same(frozen(model), trained)
 
 
+def test_a_buffer_that_the_forward_pass_replaces_is_put_back():
+    model, _, guard = guarded()
+    before = model[1].running_mean.clone()
+    model[1].running_mean = model[1].running_mean + 1
+    guard.step(backward(model, "nan-loss"))
+    assert torch.equal(model[1].running_mean, before)
+
+
+def test_a_compiled_model_keeps_its_names_and_can_be_searched():
+    model = torch.compile(new_model(), backend="eager")
+    guard = spikeguard.Guard(model, torch.optim.SGD(model.parameters()))
+    model.get_parameter("_orig_mod.4.bias").register_hook(lambda gradient: gradient / 0)
+    (event,) = guard.step(lambda: backward(model)).events
+    assert event.parameters == "4.bias"
+    assert event.origin.endswith("the gradient of 4.bias")
+
+
 def test_zero_equals_a_step_on_the_cleaned_gradients():
     states = []
     for bad in ([math.inf, math.nan], [0.0, 0.0]):
@@ -324,6 +341,7 @@ def test_one_of_several_processes_refuses_to_decide_alone(variable, monkeypatch)
         ({"directory": "/dev/null/run"}, "/dev/null/run"),
         ({"gradients": "mine"}, "gradients is 'mine'"),
         ({"communicator": "nccl"}, "communicator is 'nccl'"),
+        ({"deadline": 0}, "deadline is 0"),
         ({"data_order": {"sed": 1}}, "sed"),
     ],
 )

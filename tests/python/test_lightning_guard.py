@@ -1,5 +1,6 @@
 """spikeguard.lightning.GuardCallback inside a real Trainer, in one process."""
 
+import pickle
 from functools import partial
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning_toy import Module, fit, new_trainer, saving
-from toy import LENIENT, assert_same, excluded_in, refused
+from torch.utils.data import DataLoader, IterableDataset
+from toy import LENIENT, assert_same, excluded_in, loss_of, new_data, refused
 
 import spikeguard
 from spikeguard.lightning import GuardCallback, TrainingSpikeException
@@ -63,6 +65,37 @@ def test_a_resumed_run_meets_the_same_samples_and_ends_bit_equal(tmp_path, when,
     assert excluded_in(tmp_path / "spikeguard") == [8, 13, 18]
 
 
+class Validating(Module):
+    def val_dataloader(self):
+        return DataLoader(new_data(8))
+
+    def validation_step(self, batch):
+        self.log("val_loss", loss_of(self.net, batch))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        data = new_data()
+        return (data[index] for index in torch.randperm(len(data)).tolist())
+
+
+@pytest.mark.parametrize("step", [8, 10])
+@pytest.mark.parametrize("streams", [False, True])
+def test_resumes_with_validation_and_on_a_stream(tmp_path, step, streams):
+    def run(*callbacks, **options):
+        loader = DataLoader(Stream(), batch_size=8) if streams else None
+        return fit(
+            tmp_path, guard(), *callbacks, module=Validating(FAULTS), loader=loader, **options
+        )
+
+    whole = run(saving(tmp_path) if step == 8 else saving(tmp_path, every_n_train_steps=step))
+    assert_same(run(ckpt_path=tmp_path / f"step={step}.ckpt").state(), whole.state())
+
+
+def test_can_be_sent_to_a_spawned_process():
+    assert pickle.loads(pickle.dumps(guard())).state_dict() == {"version": 1, "ranks": []}
+
+
 def test_raise_then_resume_from_the_checkpoint_of_that_moment(tmp_path):
     faults = {(1, 11): "spike"}
     with pytest.raises(TrainingSpikeException, match="batch 13") as caught:
@@ -113,7 +146,7 @@ def test_a_second_fit_goes_on_counting_and_the_trainer_is_left_as_it_was(tmp_pat
     module.training_step = lambda batch, batch_idx: module.net(batch[1]).square().mean()
     for epochs in (1, 2):
         trainer.fit_loop.max_epochs = epochs
-        trainer.fit(module, torch.utils.data.DataLoader(data, batch_size=None))
+        trainer.fit(module, DataLoader(data, batch_size=None))
     assert callback.verdict.batch == 3
     assert "run" not in vars(trainer.fit_loop.epoch_loop.automatic_optimization)
 

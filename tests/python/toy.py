@@ -87,7 +87,7 @@ class Run:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.01)
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.99)
         data = new_data(seed=self.rank)
-        self.loader = DataLoader(data, batch_size=8, shuffle=True, **self.loader_options)
+        self.loader = DataLoader(data, **{"batch_size": 8, "shuffle": True} | self.loader_options)
         self.samples, self.verdicts = {}, {}
         torch.manual_seed(100 + self.rank)
 
@@ -108,6 +108,7 @@ class Run:
             self.position = guard.position
             if not guard.stopped:
                 self._validate()
+        self.saved = guard.state_dict()
         return self
 
     def train_unguarded(self):

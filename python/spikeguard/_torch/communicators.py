@@ -100,13 +100,15 @@ class SingleProcess(Communicator):
 
 
 class TorchCommunicator(Communicator):
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, model_device: torch.device | None) -> None:
         self._group = group
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._root = dist.get_global_rank(group, 0)
         # Such as "cpu:gloo,cuda:nccl". Host memory saves a wait for the device.
-        devices = [pair.split(":")[0] for pair in str(dist.get_backend_config(group)).split(",")]
-        self._device = "cpu" if "cpu" in devices else devices[0]
+        kinds = [pair.split(":")[0] for pair in str(dist.get_backend_config(group)).split(",")]
+        self._device = torch.device("cpu" if "cpu" in kinds else kinds[0])
+        if model_device is not None and model_device.type == self._device.type:
+            self._device = model_device
 
     def sum_tensor(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor, group=self._group)
@@ -116,28 +118,33 @@ class TorchCommunicator(Communicator):
 
     def all_gather(self, data: bytes) -> list[bytes]:
         parts = [b""] * self.size
-        dist.all_gather_object(parts, data, group=self._group)
+        self._send_objects(dist.all_gather_object, parts, data)
         return parts
 
     def gather(self, data: bytes) -> list[bytes]:
         parts = [b""] * self.size if self.rank == 0 else None
-        dist.gather_object(data, parts, self._root, group=self._group)
+        self._send_objects(dist.gather_object, data, parts, self._root)
         return parts or []
 
     def scatter(self, parts: list[bytes]) -> bytes:
         mine = [b""]
-        dist.scatter_object_list(mine, parts or None, self._root, group=self._group)
+        self._send_objects(dist.scatter_object_list, mine, parts or None, self._root)
         return mine[0]
 
     def broadcast(self, data: bytes) -> bytes:
         box = [data]
-        dist.broadcast_object_list(box, self._root, group=self._group)
+        self._send_objects(dist.broadcast_object_list, box, self._root)
         return box[0]
 
     def sum(self, values: list[float]) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device=self._device)
         self.sum_tensor(tensor)
         return tensor.tolist()
+
+    def _send_objects(self, collective: Callable[..., object], *arguments: object) -> None:
+        # They go through the current device, which is 0 on every rank unless the user has set it.
+        with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
+            collective(*arguments, group=self._group)
 
 
 class MpiCommunicator(Communicator):
@@ -197,7 +204,11 @@ class MpiCommunicator(Communicator):
             os.sched_yield()
 
 
-def find_communicator(given: object, deadline: float | None = None) -> Communicator:
+def find_communicator(
+    given: object, model_device: torch.device | None = None, deadline: float | None = None
+) -> Communicator:
+    if deadline is not None and not (isinstance(deadline, int | float) and deadline > 0):
+        raise InputError(f"deadline is {deadline!r}, but must be above 0, or None")
     if given is None and dist.is_available() and dist.is_initialized():
         given = dist.group.WORLD
     if given is None:
@@ -205,7 +216,7 @@ def find_communicator(given: object, deadline: float | None = None) -> Communica
     if given is None or given == "single":
         return SingleProcess()
     if dist.is_available() and isinstance(given, dist.ProcessGroup):
-        return TorchCommunicator(given)
+        return TorchCommunicator(given, model_device)
     if hasattr(given, "Iallreduce"):
         return MpiCommunicator(given, deadline)
     raise InputError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -31,6 +31,18 @@ def restore_order(loader: Any, generators: Generators, state: dict[str, Any]) ->
     generators.restore(state["random"])
     for generator, saved in zip(_own_generators(loader), state["own"], strict=False):
         generator.set_state(saved.cpu())
+
+
+def data_order_of(loader: object, draws_per_batch: int) -> dict[str, int]:
+    """The fields of the option `data_order` that a DataLoader shows."""
+    if not isinstance(loader, DataLoader):
+        return {}
+    order = {"seed": getattr(loader.sampler, "seed", None)}
+    if loader.batch_size is not None:
+        order["global_batch_size"] = loader.batch_size * draws_per_batch
+    if isinstance(loader.dataset, Sized) and not isinstance(loader.dataset, IterableDataset):
+        order["data_size"] = len(loader.dataset)
+    return {field: value for field, value in order.items() if isinstance(value, int)}
 
 
 def can_seek(loader: object) -> bool:
@@ -66,8 +78,9 @@ def certain_length(loader: object) -> int:
 class Cursor:
     """Draws one rank's batches, and can go back to a saved place."""
 
-    def __init__(self, generators: Generators) -> None:
-        self._generators = generators
+    def __init__(self, generators: Generators, ranks: int) -> None:
+        self._generators, self._ranks = generators, ranks
+        self._count = 1
         self._loader: Any = None
         self._iterator: Iterator[Any] | None = None
         self._epoch_start: dict[str, Any] | None = None
@@ -77,31 +90,33 @@ class Cursor:
         if self._target is not None:
             return self._target
         return {
+            "order": data_order_of(self._loader, self._count * self._ranks),
             "now": order_state(self._loader, self._generators),
             "epoch_start": self._epoch_start,
             "loader": self._loader.state_dict() if can_seek(self._loader) else None,
         }
 
     def go_to(self, state: dict[str, Any]) -> None:
-        """Takes effect at the next draw. An empty state finds the place by counting alone."""
+        """Takes effect at the next draw. With only `order`, it finds the place by counting."""
         self._target = state
 
     @property
     def is_moving(self) -> bool:
         return self._target is not None
 
-    def start_epoch(self, loader: Iterable[Any]) -> None:
-        self._loader, self._iterator = loader, None
+    def start_epoch(self, loader: Iterable[Any], count: int) -> None:
+        """`count` items make a batch."""
+        self._loader, self._count, self._iterator = loader, count, None
 
-    def draw(self, batch_in_epoch: int, count: int) -> list[Any]:
-        """The next `count` items, or as many as are left."""
+    def draw(self, batch_in_epoch: int) -> list[Any]:
+        """The items of the next batch, or as many as are left."""
         if self._target is not None:
-            self._seek(self._target, batch_in_epoch, count)
+            self._seek(self._target, batch_in_epoch, self._count)
             self._target = None
         if self._iterator is None:
             self._epoch_start = order_state(self._loader, self._generators)
             self._iterator = iter(self._loader)
-        return list(take(self._iterator, count))
+        return list(take(self._iterator, self._count))
 
     def _seek(self, target: dict[str, Any], batch_in_epoch: int, count: int) -> None:
         self._iterator, self._epoch_start = None, target.get("epoch_start")
@@ -112,6 +127,12 @@ class Cursor:
             if "now" in target:
                 restore_order(self._loader, self._generators, target["now"])
             return
+        for field, value in data_order_of(self._loader, count * self._ranks).items():
+            if target["order"].get(field, value) != value:
+                raise InputError(
+                    f"the state was saved in mid-epoch with {field} {target['order'][field]}, but "
+                    f"this loader has {value}, so the same samples cannot follow"
+                )
         if not seeks and self._epoch_start is not None:
             restore_order(self._loader, self._generators, self._epoch_start)
         self._iterator = iter(self._loader)
@@ -119,6 +140,12 @@ class Cursor:
             drop(self._iterator, batch_in_epoch * count, (batch_in_epoch - 1) * count + 1)
         if "now" in target:
             self._generators.restore(target["now"]["random"])
+
+
+def for_another_rank(state: dict[str, Any]) -> dict[str, Any]:
+    """What holds for all ranks in a `Cursor.state`."""
+    size = state["order"].get("global_batch_size")
+    return {"order": {} if size is None else {"global_batch_size": size}}
 
 
 def _own_generators(loader: object) -> list[Any]:

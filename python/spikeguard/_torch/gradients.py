@@ -53,13 +53,15 @@ class Gradients:
         optimizers: Sequence[Optimizer],
         communicator: Communicator,
         placement: Placement | None,
+        otherwise: Placement,
     ) -> None:
+        """Without a `placement`, it is what a wrapper such as DDP implies, or else `otherwise`."""
         if placement is not None and placement not in get_args(Placement):
             raise InputError(
                 f"gradients is {placement!r}, but must be local, replicated or sharded"
             )
         self._model, self._optimizers = model, optimizers
-        self._communicator, self._placement = communicator, placement
+        self._communicator, self._placement, self._otherwise = communicator, placement, otherwise
         self._scanned: dict[Placement, ScanResult] = {}
         self._sort_parameters()
 
@@ -170,7 +172,7 @@ class Gradients:
             return "sharded", math.prod(size for size, each in sizes if each.is_replicate())
         if self._placement is not None:
             return self._placement, 1
-        return wrapped.get(id(parameter), ("local", 1))
+        return wrapped.get(id(parameter), (self._otherwise, 1))
 
 
 def _spread_by_wrappers(model: nn.Module, ranks: int) -> dict[int, tuple[Placement, int]]:

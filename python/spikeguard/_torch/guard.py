@@ -17,7 +17,7 @@ from .._options import RunOptions, require_count
 from .._verdict import Position, Verdict
 from .checkpoints import Checkpoints
 from .communicators import MpiCommunicator, describe_error, find_communicator
-from .data import Cursor, certain_length
+from .data import Cursor, certain_length, for_another_rank
 from .gradients import Placement
 from .session import Number, Session
 
@@ -59,18 +59,18 @@ class Guard:
         optimizers, self._schedulers = _as_list(optimizer), _as_list(scheduler)
         _check_parts(model, optimizers, self._schedulers)
         self._model = model
+        device = next((parameter.device for parameter in model.parameters()), None)
         self._session = session = Session(
             model,
             optimizers,
-            find_communicator(communicator, deadline),
+            find_communicator(communicator, device, deadline),
             options,
             scaler=scaler,
             placement=gradients,
             checkpoint_every=checkpoint_every,
             keep_checkpoints=keep_checkpoints,
-            without_rollback="which needs checkpoint_every and directory",
         )
-        self._cursor = Cursor(session.generators)
+        self._cursor = Cursor(session.generators, session.communicator.size)
         self._checkpoints: Checkpoints | None = None
         self._rolled_back: _engine.Restored | None = None
         self._stopped = self._holds_batch = self._counts_epochs = False
@@ -116,7 +116,7 @@ class Guard:
         session = self._session
         count = 1 if accumulate is None else accumulate
         require_count("accumulate", count, 1)
-        self._start_epoch(loader)
+        self._start_epoch(loader, count)
         agreed = self._batches_on_all_ranks(loader, count)
         epoch = self.position.epoch
         while not self._stopped and self.position.epoch == epoch:
@@ -124,7 +124,7 @@ class Guard:
             if self._checkpoints is not None and session.engine.checkpoint_due():
                 self._checkpoints.save()
             place = self.position.batch_in_epoch
-            items = self._cursor.draw(place, count)
+            items = self._cursor.draw(place)
             if agreed is not None and place >= agreed and self._data_has_ended(len(items)):
                 return
             if not items:
@@ -228,7 +228,7 @@ class Guard:
         communicator.together(check_format)
         self._session.load(state["guard"])
         is_mine = list(state["rank"]) == [communicator.rank, communicator.size]
-        self._cursor.go_to(state["data"] if is_mine else {})
+        self._cursor.go_to(state["data"] if is_mine else for_another_rank(state["data"]))
         self._session.buffers.save()
         self._stopped, self._weights_version = False, self._version_of_weights()
 
@@ -248,7 +248,7 @@ class Guard:
             raise InputError("with checkpoint_every, each batch must come from guard.batches")
         if self._weights_version not in (None, self._version_of_weights()):
             # Weights were loaded after the guard was made, and newer buffers with them.
-            session.buffers.save()
+            session.buffers.save_finite()
         from_loader, self._holds_batch, self._weights_version = self._holds_batch, False, None
         verdict = check()
         self._stopped = self._stopped or verdict.stop == "requested"
@@ -293,7 +293,7 @@ class Guard:
                 "batches ends; guard.epochs(count) follows that, and range(count) does not"
             )
 
-    def _start_epoch(self, loader: Iterable[Any]) -> None:
+    def _start_epoch(self, loader: Iterable[Any], count: int) -> None:
         if self._checkpoints is not None and isinstance(loader, Iterator):
             raise InputError(
                 "a rollback must read the data again, so with checkpoint_every give batches a "
@@ -304,7 +304,7 @@ class Guard:
             self._checkpoints.load(self._rolled_back)
         if self.position.batch_in_epoch > 0 and not (self._cursor.is_moving or self._stopped):
             self._session.engine.end_epoch()
-        self._cursor.start_epoch(loader)
+        self._cursor.start_epoch(loader, count)
 
     def _batches_on_all_ranks(self, loader: object, count: int) -> int | None:
         """None where the verdict's own all-reduce can tell that a rank has run out of data.

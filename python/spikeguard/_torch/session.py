@@ -46,17 +46,22 @@ class Session:
         placement: Placement | None = None,
         checkpoint_every: int = 0,
         keep_checkpoints: int = 3,
-        without_rollback: str = "",
+        framework: str | None = None,
     ) -> None:
-        """`without_rollback` says why there are no checkpoints, if rollback is asked for."""
+        """A `framework` averages the gradients and keeps the checkpoints itself."""
 
         def check_arguments() -> tuple[_engine.GuardOptions, Gradients]:
             require_count("checkpoint_every", checkpoint_every, 0)
             require_count("keep_checkpoints", keep_checkpoints, 1)
             checked = engine_options(options)
             if checked.asks_for_rollback() and not checkpoint_every:
-                raise InputError(f"the options ask for rollback, {without_rollback}")
-            return checked, Gradients(model, optimizers, communicator, placement)
+                raise InputError(
+                    f"rollback cannot be done inside {framework}; use raise, with lookback"
+                    if framework
+                    else "rollback needs checkpoint_every and directory"
+                )
+            otherwise: Placement = "replicated" if framework else "local"
+            return checked, Gradients(model, optimizers, communicator, placement, otherwise)
 
         checked, self.gradients = communicator.together(check_arguments)
         self.communicator, self.optimizers = communicator, optimizers

@@ -78,6 +78,13 @@ class Buffers:
             torch._foreach_copy_(self._copies, self._live)
 
     @torch.no_grad()
+    def save_finite(self) -> None:
+        """Renews the copies of those buffers that are still finite."""
+        for live, copy in zip(self._live, self._copies, strict=True):
+            if _layout(live) == _layout(copy) and live.isfinite().all():
+                copy.copy_(live)
+
+    @torch.no_grad()
     def restore(self) -> None:
         for live, copy in zip(self._live, self._copies, strict=True):
             # Reading first spares a constant buffer that cannot be written, as an expanded one.

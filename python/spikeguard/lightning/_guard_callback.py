@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import Callback, GradientAccumulationScheduler
 from .._errors import InputError
 from .._options import RunOptions, engine_options
 from .._torch.communicators import communicator_for
+from .._torch.data import data_order_of
 from .._torch.session import Session
 from .._verdict import Position, Verdict
 from ._data import DataPlace
@@ -58,17 +59,19 @@ class GuardCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._place is not None
+        communicator = communicator_for(trainer.world_size)
         defaults = {
             "directory": Path(trainer.default_root_dir, "spikeguard"),
-            "data_order": _data_order(trainer),
+            # Many programs give each rank a seed or a shard of its own.
+            "data_order": communicator.share(_data_order(trainer))[0],
         }
         self._session = session = Session(
             trainer.model or pl_module,
             trainer.optimizers,
-            communicator_for(trainer.world_size),
+            communicator,
             defaults | dict(self._options),
             scaler=getattr(trainer.precision_plugin, "scaler", None),
-            without_rollback="which cannot be done inside Lightning; use raise with lookback",
+            framework="Lightning",
         )
         self._undo.callback(session.close)
         GuardedLoop(trainer, session, self._undo, self._keep_verdict)
@@ -137,12 +140,12 @@ class GuardCallback(Callback):
 
 
 def _data_order(trainer: Trainer) -> dict[str, int]:
-    order = {}
+    draws = trainer.accumulate_grad_batches * trainer.world_size
+    order = data_order_of(trainer.train_dataloader, draws)
+    if any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks):
+        order.pop("global_batch_size", None)
+    if trainer.reload_dataloaders_every_n_epochs:
+        order.clear()
     if os.environ.get("PL_GLOBAL_SEED", "").isdecimal():
         order["seed"] = int(os.environ["PL_GLOBAL_SEED"])
-    loader = trainer.train_dataloader
-    varies = any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks)
-    size = getattr(loader, "batch_size", None)
-    if isinstance(size, int) and not varies:
-        order["global_batch_size"] = size * trainer.accumulate_grad_batches * trainer.world_size
     return order
