@@ -12,7 +12,7 @@ from jobs import run_cases
 from lightning.fabric.utilities import spike as theirs
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
-from toy import LENIENT, assert_same, excluded_in, refused
+from toy import LENIENT, assert_same, excluded_in, loss_of, new_data, new_model, refused
 
 import spikeguard
 from spikeguard.lightning import GuardCallback, SpikeDetection, TrainingSpikeException
@@ -35,6 +35,19 @@ def case_the_fabric_cases_on_two_ranks_pass_with_either_import(job):
     cases = itertools.product(imports, [3.0, math.inf, -math.inf, math.nan], [True, False], [0, 1])
     for number, (classes, *case) in enumerate(cases):
         lightning_toy.check_fabric_case(fabric, *classes, job.folder / str(number), *case)
+
+
+def case_the_plain_guard_takes_what_fabric_has_set_up(job):
+    fabric, inner = launched_fabric(), new_model()
+    model, optimizer = fabric.setup(inner, torch.optim.AdamW(inner.parameters()))
+    guard, verdicts = spikeguard.Guard(model, optimizer), []
+    for fault in (None, "nan-grad" if job.rank else None, None):
+        loss = loss_of(model, new_data(seed=job.rank)[:8], fault)
+        fabric.backward(loss)
+        verdicts.append(guard.step(loss))
+    assert [each.applied for each in verdicts] == [True, False, True]
+    assert verdicts[1].events[0].parameters == "0.weight"
+    assert_same(*job.share([each.detach() for each in model.parameters()]))
 
 
 def case_the_drop_in_refuses_a_bad_start_on_all_ranks(job):

@@ -151,6 +151,22 @@ def test_a_second_fit_goes_on_counting_and_the_trainer_is_left_as_it_was(tmp_pat
     assert "run" not in vars(trainer.fit_loop.epoch_loop.automatic_optimization)
 
 
+def test_manual_optimization_can_use_the_plain_guard(tmp_path):
+    class Manual(Module):
+        def on_train_start(self):
+            self.guard = spikeguard.Guard(self, self.optimizers(), directory=tmp_path, **LENIENT)
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)["loss"]
+            self.manual_backward(loss)
+            self.guard.step(loss)
+
+    module = Manual({(0, 9): "nan-loss"})
+    module.automatic_optimization = False
+    fit(tmp_path, module=module, accumulate_grad_batches=1, max_epochs=1)
+    assert (excluded_in(tmp_path), module.global_step) == ([9], 15)
+
+
 def test_what_cannot_work_is_refused_at_the_start(tmp_path):
     with refused("inside Lightning"):
         fit(tmp_path, guard(on_spike="rollback"))
