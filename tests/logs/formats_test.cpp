@@ -19,6 +19,12 @@ BOOST_AUTO_TEST_CASE(tables_in_other_shapes) {
   BOOST_TEST(rows_of("step,type,value\n0,hella,0.25\n0,train,2.5\n0,val,9.5\n") == "0,2.5,");
 }
 
+BOOST_AUTO_TEST_CASE(a_row_with_a_word_for_its_step_is_a_summary) {
+  const Outcome outcome = read_bytes("loss,step\n2.5,1\n2.25,2\n9.5,overall\n");
+  BOOST_TEST(outcome.rows == "1,2.5, 2,2.25,");
+  BOOST_TEST(says(outcome.notes, "step is not a number"));
+}
+
 BOOST_AUTO_TEST_CASE(a_damaged_table_names_the_line) {
   BOOST_TEST(says(rows_of("loss,step\n2.5,1\n#DIV/0!,2\n"), "line 3, \"loss\" holds \"#DIV/0!\""));
   BOOST_TEST(says(rows_of("step,loss\n1,2.5\n2,2.3,2.25\n"), "line 3 has 3 cells"));
@@ -32,6 +38,7 @@ BOOST_AUTO_TEST_CASE(json_in_other_shapes) {
   BOOST_TEST(rows_of(R"({"columns": ["loss", "step"], "data": [[2.5, 5]]})") == "5,2.5,");
   BOOST_TEST(rows_of(R"({"5": {"loss": 2.5}, "6": {"loss": 2.25}})") == "5,2.5, 6,2.25,");
   BOOST_TEST(rows_of(R"({"loss": [{"step": 5, "value": 2.5}]})") == "5,2.5,");
+  BOOST_TEST(rows_of(R"({"loss": {"1": 3, "10": 1, "2": 2}})") == "1,3, 2,2, 10,1,");
   BOOST_TEST(rows_of(R"({"step": 5, "loss": 2.5})") == "5,2.5,");
   BOOST_TEST(rows_of(sample("trainer_state.json"), {.loss = "eval_loss", .grad_norm = "none"}) ==
              "20,9.5,");

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "logs/strings.hpp"
+
 namespace spikeguard::logs {
 namespace {
 
@@ -46,6 +48,12 @@ RowAssembler::RowAssembler(const Choice& choice, Context& context)
 }
 
 void RowAssembler::add(const Record& record) {
+  for (const Record::Text& text : record.texts) {
+    if (text.name != choice_.step) continue;
+    context_.notes.warn("step",
+                        "left out rows whose step is not a number, such as " + shown(text.text));
+    return;
+  }
   for (const Record::Text& text : record.texts) {
     if (text.name < slots_.size() && !slots_[text.name].empty()) {
       fail_on_cell(record, text, context_.names);

@@ -30,6 +30,17 @@ bool keyed_by_step(const JsonValue& object) {
                      [](const auto& member) { return is_whole_number(text_of(member.name)); });
 }
 
+// An object has no order of its own: with sorted keys, step 10 stands before step 2.
+std::vector<std::pair<double, const JsonValue*>> members_by_step(const JsonValue& object) {
+  std::vector<std::pair<double, const JsonValue*>> members;
+  members.reserve(object.MemberCount());
+  for (const auto& member : object.GetObject()) {
+    members.emplace_back(cell_number(text_of(member.name)).value_or(0), &member.value);
+  }
+  std::ranges::stable_sort(members, {}, [](const auto& member) { return member.first; });
+  return members;
+}
+
 class SeriesFinder {
  public:
   explicit SeriesFinder(Context& context) : names_(context.names), builder_(context) {}
@@ -115,10 +126,10 @@ class SeriesFinder {
 
   void add_keyed_objects(const JsonValue& object, const std::string& path) {
     std::vector<Record> series;
-    for (const auto& member : object.GetObject()) {
-      if (!member.value.IsObject()) continue;
-      builder_.add_cell(names_.id("position"), text_of(member.name));
-      add_members(member.value, path, names_, builder_);
+    for (const auto& [step, value] : members_by_step(object)) {
+      if (!value->IsObject()) continue;
+      builder_.add(names_.id("position"), step);
+      add_members(*value, path, names_, builder_);
       keep(series);
     }
     series_.push_back(std::move(series));
@@ -137,9 +148,7 @@ class SeriesFinder {
       column.cells.push_back(start && text_of(value) == "nan" ? "" : text_of(value));
     };
     if (values.IsObject()) {
-      for (const auto& member : values.GetObject()) {
-        add(cell_number(text_of(member.name)).value_or(0), member.value);
-      }
+      for (const auto& [step, value] : members_by_step(values)) add(step, *value);
     } else {
       for (const JsonValue& value : values.GetArray()) {
         add(start.value_or(0) + interval * static_cast<double>(steps.size()), value);
