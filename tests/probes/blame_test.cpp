@@ -41,11 +41,11 @@ BOOST_AUTO_TEST_SUITE(blame)
 Tensor future() { return torch::ones({4, 4}, torch::kBool).triu(1); }
 
 BOOST_AUTO_TEST_CASE(a_healthy_model_gives_nothing) {
-  BOOST_TEST(said(diagnose([](Tensor x) { return x.relu(); })) == "nothing");
+  BOOST_TEST(said(diagnose([](const Tensor& x) { return x.relu(); })) == "nothing");
 }
 
 BOOST_AUTO_TEST_CASE(log_of_a_negative_number_names_log_and_its_module) {
-  Sandwich model([](Tensor x) {
+  Sandwich model([](const Tensor& x) {
     auto argument = zeroed(x) + 1;
     argument.index_put_({2, 1}, -1);
     return argument.log();
@@ -64,10 +64,10 @@ BOOST_AUTO_TEST_CASE(log_of_a_negative_number_names_log_and_its_module) {
 BOOST_AUTO_TEST_CASE(the_unused_branch_of_where_is_blamed_in_the_backward_pass) {
   // The branch is finite, NaN, -inf and +inf in turn, in the forward pass.
   const std::pair<Filling, std::string> cases[] = {
-      {[](Tensor x) { return where(x > 0, (x * (x > 0)).sqrt(), 0); }, "aten::sqrt"},
-      {[](Tensor x) { return where(x > 0, x.sqrt(), 0); }, "aten::sqrt"},
-      {[](Tensor x) { return where(x > 0, (x * (x > 0)).log(), 0); }, "aten::log"},
-      {[](Tensor x) { return where(x < 0, (1e6 * x).exp().log1p(), x); }, "aten::exp"}};
+      {[](const Tensor& x) { return where(x > 0, (x * (x > 0)).sqrt(), 0); }, "aten::sqrt"},
+      {[](const Tensor& x) { return where(x > 0, x.sqrt(), 0); }, "aten::sqrt"},
+      {[](const Tensor& x) { return where(x > 0, (x * (x > 0)).log(), 0); }, "aten::log"},
+      {[](const Tensor& x) { return where(x < 0, (1e6 * x).exp().log1p(), x); }, "aten::exp"}};
   for (const auto& [filling, op] : cases) {
     Sandwich model(filling);
     model.named = true;
@@ -79,39 +79,39 @@ BOOST_AUTO_TEST_CASE(the_unused_branch_of_where_is_blamed_in_the_backward_pass) 
 }
 
 BOOST_AUTO_TEST_CASE(an_infinite_gradient_is_named) {
-  const auto finding = diagnose([](Tensor x) { return zeroed(x).sqrt(); });
+  const auto finding = diagnose([](const Tensor& x) { return zeroed(x).sqrt(); });
   BOOST_TEST(
       says(finding, "infinity in the backward pass of aten::sqrt (SqrtBackward0) after `first`"));
   BOOST_TEST(says(finding, "it reached the gradient of `first."));
 }
 
 BOOST_AUTO_TEST_CASE(what_the_model_throws_away_is_not_blamed) {
-  BOOST_TEST(said(diagnose([](Tensor x) { return x.relu().sqrt(); })) == "nothing");
-  BOOST_TEST(said(diagnose([](Tensor x) { return x + x.detach().log().nan_to_num(); })) ==
+  BOOST_TEST(said(diagnose([](const Tensor& x) { return x.relu().sqrt(); })) == "nothing");
+  BOOST_TEST(said(diagnose([](const Tensor& x) { return x + x.detach().log().nan_to_num(); })) ==
              "nothing");
   const auto later =
-      diagnose([](Tensor x) { return (x.detach().log().nan_to_num() + 9 * x).acos(); });
+      diagnose([](const Tensor& x) { return (x.detach().log().nan_to_num() + 9 * x).acos(); });
   BOOST_TEST(says(later, "forward pass of aten::acos"));
 }
 
 BOOST_AUTO_TEST_CASE(a_mask_is_silent_however_it_is_built_until_it_covers_a_row) {
-  using Masking = std::function<Tensor(Tensor, Tensor)>;
+  using Masking = std::function<Tensor(const Tensor&, const Tensor&)>;
   const auto kept = torch::full({4, 4}, -infinity);
   const Masking maskings[] = {
-      [](Tensor x, Tensor hide) { return x.masked_fill(hide, -infinity); },
-      [](Tensor x, Tensor hide) { return x.clone().masked_fill_(hide, -infinity); },
-      [](Tensor x, Tensor hide) { return where(hide, -infinity, x); },
-      [](Tensor x, Tensor hide) { return x + (~hide).to(torch::kFloat).log(); },
-      [](Tensor x, Tensor hide) {
+      [](const Tensor& x, const Tensor& hide) { return x.masked_fill(hide, -infinity); },
+      [](const Tensor& x, const Tensor& hide) { return x.clone().masked_fill_(hide, -infinity); },
+      [](const Tensor& x, const Tensor& hide) { return where(hide, -infinity, x); },
+      [](const Tensor& x, const Tensor& hide) { return x + (~hide).to(torch::kFloat).log(); },
+      [](const Tensor& x, const Tensor& hide) {
         return x + torch::full({4, 4}, -infinity).masked_fill(~hide, 0);
       },
-      [](Tensor x, Tensor hide) { return x + (hide * -3.4e38).to(torch::kBFloat16); },
-      [](Tensor x, Tensor hide) { return x + hide * -3e38 + hide * -3e38; },
-      [&](Tensor x, Tensor hide) { return x + where(hide, kept, 0); }};
+      [](const Tensor& x, const Tensor& hide) { return x + (hide * -3.4e38).to(torch::kBFloat16); },
+      [](const Tensor& x, const Tensor& hide) { return x + hide * -3e38 + hide * -3e38; },
+      [&](const Tensor& x, const Tensor& hide) { return x + where(hide, kept, 0); }};
   for (const auto& mask : maskings) {
-    BOOST_TEST(said(diagnose([&](Tensor x) { return mask(x, future()).softmax(-1); })) ==
+    BOOST_TEST(said(diagnose([&](const Tensor& x) { return mask(x, future()).softmax(-1); })) ==
                "nothing");
-    const auto finding = diagnose([&](Tensor x) {
+    const auto finding = diagnose([&](const Tensor& x) {
       auto hide = future();
       hide[2] = true;
       return mask(x, hide).softmax(-1);
@@ -124,7 +124,7 @@ BOOST_AUTO_TEST_CASE(a_mask_is_silent_however_it_is_built_until_it_covers_a_row)
 
 BOOST_AUTO_TEST_CASE(fused_attention_takes_a_mask_and_can_overflow) {
   const auto attend = [](double scale) {
-    return diagnose([scale](Tensor x) {
+    return diagnose([scale](const Tensor& x) {
       const auto heads = x.view({1, 1, 4, 4}) * scale;
       const auto mask = torch::full({4, 4}, -infinity).triu(1);
       return scaled_dot_product_attention(heads, heads, heads, mask).view({4, 4});
@@ -135,18 +135,18 @@ BOOST_AUTO_TEST_CASE(fused_attention_takes_a_mask_and_can_overflow) {
 }
 
 BOOST_AUTO_TEST_CASE(an_overflow_is_named_where_it_was_born) {
-  BOOST_TEST(
-      says(diagnose([](Tensor x) { return (x + 100).exp().masked_fill(future(), -infinity); }),
-           "infinity in the forward pass of aten::exp"));
-  BOOST_TEST(says(diagnose([](Tensor x) { return ((x + 100) * -1e38).softmax(-1); }),
+  BOOST_TEST(says(
+      diagnose([](const Tensor& x) { return (x + 100).exp().masked_fill(future(), -infinity); }),
+      "infinity in the forward pass of aten::exp"));
+  BOOST_TEST(says(diagnose([](const Tensor& x) { return ((x + 100) * -1e38).softmax(-1); }),
                   "infinity in the forward pass of aten::mul"));
-  const auto pole = diagnose([](Tensor x) { return zeroed(x).log() * 0; });
+  const auto pole = diagnose([](const Tensor& x) { return zeroed(x).log() * 0; });
   BOOST_TEST(says(pole, "infinity in the forward pass of aten::log"));
   BOOST_TEST(says(pole, "it became NaN in aten::mul"));
 }
 
 BOOST_AUTO_TEST_CASE(misusing_a_mask_blames_the_misuse) {
-  const auto entropy = diagnose([](Tensor x) {
+  const auto entropy = diagnose([](const Tensor& x) {
     const auto log_p = x.masked_fill(future(), -infinity).log_softmax(-1);
     return log_p.exp() * log_p;
   });
@@ -161,9 +161,9 @@ BOOST_AUTO_TEST_CASE(an_infinite_loss_is_found_without_being_checked) {
     loss(model.first(model.batch)).backward();
     return probe.finding();
   };
-  BOOST_TEST(says(blame([](Tensor x) { return (x + torch::zeros({4}).log()).sum(); }),
+  BOOST_TEST(says(blame([](const Tensor& x) { return (x + torch::zeros({4}).log()).sum(); }),
                   "infinity in the forward pass of aten::log"));
-  const auto masked_target = blame([](Tensor x) {
+  const auto masked_target = blame([](const Tensor& x) {
     return cross_entropy_loss(x.masked_fill(future(), -infinity), torch::ones({4}, torch::kLong));
   });
   BOOST_TEST(says(masked_target, "infinity in the loss"));
@@ -171,15 +171,16 @@ BOOST_AUTO_TEST_CASE(an_infinite_loss_is_found_without_being_checked) {
 }
 
 BOOST_AUTO_TEST_CASE(in_place_operators_and_views_keep_the_blame_where_it_belongs) {
-  const auto residual = [](Tensor x) { return (x * 2).relu_().clone().add_(x); };
+  const auto residual = [](const Tensor& x) { return (x * 2).relu_().clone().add_(x); };
   Sandwich probed(residual), plain(residual);
   BOOST_TEST(said(diagnose(probed)) == "nothing");
   plain.forward(plain.batch).square().mean().backward();
   BOOST_TEST(probed.first->weight.grad().equal(plain.first->weight.grad()));
 
-  BOOST_TEST(says(diagnose([](Tensor x) { return x.log().t().add_(x).relu_(); }), "of aten::log "));
-  BOOST_TEST(says(diagnose([](Tensor x) { return x.log_().relu_(); }), "of aten::log_ "));
-  const auto through_view = diagnose([](Tensor x) {
+  BOOST_TEST(
+      says(diagnose([](const Tensor& x) { return x.log().t().add_(x).relu_(); }), "of aten::log "));
+  BOOST_TEST(says(diagnose([](const Tensor& x) { return x.log_().relu_(); }), "of aten::log_ "));
+  const auto through_view = diagnose([](const Tensor& x) {
     auto whole = zeroed(x);
     whole[1].sqrt_();
     return whole;
@@ -190,7 +191,7 @@ BOOST_AUTO_TEST_CASE(in_place_operators_and_views_keep_the_blame_where_it_belong
 BOOST_AUTO_TEST_CASE(old_values_in_memory_that_is_being_filled_are_not_blamed) {
   auto stale = torch::full({4, 4}, not_a_number);
   const auto rows = torch::arange(4);
-  const auto finding = diagnose([&](Tensor x) {
+  const auto finding = diagnose([&](const Tensor& x) {
     stale.index_copy_(0, rows.slice(0, 0, 2), torch::ones({2, 4}));
     stale.slice(0, 2).copy_(torch::ones({2, 4}));
     return x + stale + torch::empty({4, 4}).zero_();
@@ -217,7 +218,7 @@ BOOST_AUTO_TEST_CASE(a_bad_input_is_blamed_by_key) {
 
 BOOST_AUTO_TEST_CASE(a_nested_output_is_named_by_key) {
   Sandwich model;
-  const auto unexplained = torch::full({1}, not_a_number);
+  auto unexplained = torch::full({1}, not_a_number);
   const auto check = [&](const std::function<Tensor()>& make) {
     DetectAnomaly probe(model, {.stop = false});
     c10::Dict<std::string, std::vector<Tensor>> output;
@@ -241,16 +242,16 @@ BOOST_AUTO_TEST_CASE(a_bad_parameter_or_buffer_is_named) {
              "shape [2, 4], at [1, 3]");
   Sandwich buffered;
   const auto mean = buffered.middle->register_buffer("mean", torch::full({4}, not_a_number));
-  buffered.filling = [&](Tensor x) { return x - mean.view({1, 4}); };
+  buffered.filling = [&](const Tensor& x) { return x - mean.view({1, 4}); };
   BOOST_TEST(says(diagnose(buffered), "NaN in the buffer `middle.mean`, read by aten::sub"));
 }
 
 BOOST_AUTO_TEST_CASE(custom_functions_are_named_in_both_directions) {
-  BOOST_TEST(says(diagnose([](Tensor x) { return RawKernel::apply(x, true); }),
+  BOOST_TEST(says(diagnose([](const Tensor& x) { return RawKernel::apply(x, true); }),
                   "forward pass of spikeguard::test::RawKernel after `first`: output 0, 1 of 16"));
-  BOOST_TEST(says(diagnose([](Tensor x) { return RawKernel::apply(x, false); }),
+  BOOST_TEST(says(diagnose([](const Tensor& x) { return RawKernel::apply(x, false); }),
                   "backward pass of spikeguard::test::RawKernel after `first`"));
-  BOOST_TEST(says(diagnose([](Tensor x) { return Recomputed::apply(x); }),
+  BOOST_TEST(says(diagnose([](const Tensor& x) { return Recomputed::apply(x); }),
                   "backward pass of SqrtBackward0 after `first`"));
 }
 
@@ -258,7 +259,7 @@ BOOST_AUTO_TEST_CASE(a_hook_that_spoils_a_gradient_is_placed) {
   Sandwich model;
   model.last->bias.register_hook([](const Tensor& gradient) { return gradient * not_a_number; });
   BOOST_TEST(says(diagnose(model), "backward pass of AccumulateGrad in `last`"));
-  BOOST_TEST(says(diagnose([](Tensor x) {
+  BOOST_TEST(says(diagnose([](const Tensor& x) {
                     x.register_hook([](const Tensor& gradient) { return gradient * infinity; });
                     return x;
                   }),
@@ -266,7 +267,7 @@ BOOST_AUTO_TEST_CASE(a_hook_that_spoils_a_gradient_is_placed) {
 }
 
 BOOST_AUTO_TEST_CASE(a_cast_parameter_still_names_its_module) {
-  Sandwich model([](Tensor x) { return (zeroed(x) + 1) * 1e38; });
+  Sandwich model([](const Tensor& x) { return (zeroed(x) + 1) * 1e38; });
   model.last->weight.detach().fill_(100);
   at::autocast::set_autocast_enabled(at::kCPU, true);
   const auto under_autocast = diagnose(model);
@@ -291,10 +292,10 @@ BOOST_AUTO_TEST_CASE(tied_weights_name_the_module_that_ran) {
     output_layer(embed(torch::arange(4)));
     return probe.finding();
   };
-  BOOST_TEST(says(blame([&](Tensor x) { return linear(x, embed->weight); }),
+  BOOST_TEST(says(blame([&](const Tensor& x) { return linear(x, embed->weight); }),
                   "aten::linear after `embed`"));
   head->weight = embed->weight;
-  BOOST_TEST(says(blame([&](Tensor x) { return head(x); }), "aten::matmul in `head`"));
+  BOOST_TEST(says(blame([&](const Tensor& x) { return head(x); }), "aten::matmul in `head`"));
 }
 
 BOOST_AUTO_TEST_CASE(scopes_nest_and_say_what_ran_inside) {

@@ -29,7 +29,7 @@ MonitorReport watch(Monitors& monitors, const std::function<void()>& body) {
 }
 
 BOOST_AUTO_TEST_CASE(values_match_a_reference_over_unequal_micro_batches) {
-  Sandwich model([](Tensor x) { return x * torch::full({4}, 3).neg(); });
+  Sandwich model([](const Tensor& x) { return x * torch::full({4}, 3).neg(); });
   model.named = true;
   Monitors monitors(model, {.every = 1});
   const auto values = values_of(watch(monitors, [&] {
@@ -123,7 +123,7 @@ BOOST_AUTO_TEST_CASE(options_are_checked_and_followed) {
 BOOST_AUTO_TEST_CASE(probes_and_monitors_change_no_bit) {
   for (const bool autocast : {false, true}) {
     const auto train = [&](bool observed) {
-      Sandwich model([](Tensor x) { return dropout(x.relu(), 0.3, true).add_(x); });
+      Sandwich model([](const Tensor& x) { return dropout(x.relu(), 0.3, true).add_(x); });
       Monitors monitors(model, {.every = 1, .buffers = true});
       for (int step = 0; step < 5; ++step) {
         std::optional<DetectAnomaly> probe;

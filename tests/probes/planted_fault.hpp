@@ -41,7 +41,7 @@ inline std::vector<Site> example_sites() {
   add("add", "after `places`");
   for (const std::string block : {"blocks.0", "blocks.1"}) {
     const auto within = [&](const char* scope, const char* last) {
-      return in(block + scope) + ", after `" + block + last + "`";
+      return c10::str(in(block + scope), ", after `", block, last, "`");
     };
     add("layer_norm", in(block + ".attn_norm"));
     linear(block + ".attn.qkv");

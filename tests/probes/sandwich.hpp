@@ -19,13 +19,14 @@ namespace spikeguard::test {
 
 using torch::Tensor;
 using Source = Finding::Source;
-using Filling = std::function<Tensor(Tensor)>;
+using Filling = std::function<Tensor(const Tensor&)>;
 constexpr double infinity = std::numeric_limits<double>::infinity();
 constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 
 /// Two linear layers around a module without parameters, which does what the test says.
 struct Sandwich : torch::nn::Module {
-  explicit Sandwich(Filling filling = [](Tensor x) { return x; }) : filling(std::move(filling)) {}
+  explicit Sandwich(Filling filling = [](const Tensor& x) { return x; })
+      : filling(std::move(filling)) {}
 
   Tensor forward(const Tensor& x) {
     auto hidden = first(x);

@@ -10,8 +10,8 @@
 namespace spikeguard::test {
 BOOST_AUTO_TEST_SUITE(scope)
 
-Tensor bad_forward(Tensor x) { return x.log(); }
-Tensor bad_backward(Tensor x) { return zeroed(x).sqrt(); }
+Tensor bad_forward(const Tensor& x) { return x.log(); }
+Tensor bad_backward(const Tensor& x) { return zeroed(x).sqrt(); }
 
 std::size_t hooks_behind(const torch::autograd::Node* node) {
   if (!node) return 0;
@@ -112,7 +112,7 @@ BOOST_AUTO_TEST_CASE(it_follows_backward_to_another_thread_and_ignores_other_wor
 }
 
 BOOST_AUTO_TEST_CASE(one_scope_can_cover_many_passes_and_scopes_can_end_in_any_order) {
-  Sandwich model([](Tensor x) { return x.masked_fill(x < -1, -infinity).exp(); });
+  Sandwich model([](const Tensor& x) { return x.masked_fill(x < -1, -infinity).exp(); });
   auto earlier = std::make_unique<DetectAnomaly>(model);
   const DetectAnomaly probe(model, {.stop = false});
   for (int pass = 0; pass < 300; ++pass) model.forward(model.batch).sum().backward();
@@ -123,7 +123,7 @@ BOOST_AUTO_TEST_CASE(one_scope_can_cover_many_passes_and_scopes_can_end_in_any_o
 }
 
 BOOST_AUTO_TEST_CASE(a_label_for_the_profiler_hides_nothing) {
-  BOOST_TEST(says(diagnose([](Tensor x) {
+  BOOST_TEST(says(diagnose([](const Tensor& x) {
                     RECORD_FUNCTION("mine", std::vector<c10::IValue>());
                     return x.log();
                   }),
