@@ -57,6 +57,15 @@ def test_the_fabric_cases_on_one_rank(fabric, tmp_path, value, finite_only):
     )
 
 
+def test_the_other_hooks_of_a_fabric_loop_pass_it_by():
+    fabric = lightning.Fabric(accelerator="cpu", callbacks=[SpikeDetection()])
+    for hook in ("setup", "on_train_epoch_start", "on_save_checkpoint", "teardown"):
+        fabric.call(hook)
+        fabric.call(hook, 3, epoch=3)
+    with pytest.raises(TypeError, match="batch_idx"):
+        fabric.call("on_train_batch_end", fabric=fabric, loss=torch.ones(()))
+
+
 def test_raises_where_lightning_does_on_random_losses(fabric, tmp_path):
     chance, total = random.Random(1), 0
     for _ in range(20):
@@ -105,7 +114,7 @@ def test_a_copy_keeps_the_window_and_an_attribute_can_be_changed(fabric, tmp_pat
 
 def test_merges_the_file_and_takes_a_bare_name(fabric, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "skip.json").write_text("\ufeff[-1, 0, 9]\r\n")
+    (tmp_path / "skip.json").write_text("\ufeff[-1, 0, 9.0]\r\n")
     raises_at(fabric, SpikeDetection(exclude_batches_path="skip.json"), [1, 1, 1, 9])
     assert json.loads((tmp_path / "skip.json").read_text()) == [0, 2, 3, 9]
 

@@ -28,10 +28,10 @@ def read_skip_file(path: Path) -> list[int]:
         text = _engine.read_text(path)
         batches = json.loads(text) if text.strip() else []
     except (Error, ValueError, RecursionError) as error:
-        raise InputError(f"cannot read {path}: {error}") from None
-    if not isinstance(batches, list) or any(type(batch) is not int for batch in batches):
+        raise InputError(f"cannot read {path} as JSON: {error}") from None
+    if not isinstance(batches, list) or not all(map(_is_whole, batches)):
         raise InputError(f"{path} must hold a list of batch indices, such as [3, 4]")
-    return batches
+    return [int(batch) for batch in batches]
 
 
 def add_to_skip_file(path: Path, batches: Iterable[int]) -> None:
@@ -41,3 +41,7 @@ def add_to_skip_file(path: Path, batches: Iterable[int]) -> None:
 
 def merged(some: Iterable[int], others: Iterable[int]) -> list[int]:
     return sorted(batch for batch in {*some, *others} if batch >= 0)
+
+
+def _is_whole(value: object) -> bool:
+    return type(value) is int or (type(value) is float and value.is_integer())

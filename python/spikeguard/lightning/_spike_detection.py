@@ -4,8 +4,9 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Callback
 from torch import Tensor
 
@@ -15,9 +16,6 @@ from .._options import PathLike, to_json
 from .._torch.communicators import Communicator, communicator_for
 from ._exception import TrainingSpikeException
 from ._skip_file import add_to_skip_file, check_skip_file, merged
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
 
 _RULE_OPTIONS = ("mode", "window", "warmup", "atol", "rtol", "finite_only")
 _TRAINER_ARGUMENTS = ("trainer", "pl_module", "outputs", "batch", "batch_idx")
@@ -53,11 +51,11 @@ class SpikeDetection(Callback):
     def last_val(self) -> float:
         return self._rule.last()
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit":
+    def setup(self, trainer: Any = None, *args: Any, **kwargs: Any) -> None:
+        if isinstance(trainer, Trainer) and trainer.state.fn == "fit":
             self._start(trainer.world_size, trainer.default_root_dir)
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def teardown(self, *args: Any, **kwargs: Any) -> None:
         self._communicator = None
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
@@ -68,6 +66,8 @@ class SpikeDetection(Callback):
         else:
             host, loss, index = _bind(args, kwargs)
         if not isinstance(loss, Tensor):
+            if loss == {}:  # training_step returned None, or the batch was left out
+                return
             loss = _loss_in(loss)
         communicator = self._communicator or self._start(
             host.world_size, getattr(host, "default_root_dir", None)
@@ -88,10 +88,10 @@ class SpikeDetection(Callback):
         return {"version": 1, "bad_batches": list(self.bad_batches), **self._learnt()}
 
     def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+        self, trainer: Any = None, pl_module: Any = None, checkpoint: Any = None, **kwargs: Any
     ) -> None:
         # Lightning stores rank 0's state alone, but each rank has a window of its own.
-        if self._communicator is not None and self._communicator.size > 1:
+        if isinstance(trainer, Trainer) and self._communicator and self._communicator.size > 1:
             ranks = self._communicator.share(self._learnt())
             checkpoint["callbacks"][self.state_key]["ranks"] = ranks
 
@@ -155,6 +155,12 @@ class SpikeDetection(Callback):
     def _record(self, communicator: Communicator, index: int) -> None:
         self.bad_batches = merged(self.bad_batches, [index - 1, index])
         communicator.on_rank_zero(lambda: add_to_skip_file(self._path(), self.bad_batches))
+
+
+# Fabric calls any hook that a callback has, with arguments that are not the Trainer's.
+for _hook in vars(Callback).keys() - vars(SpikeDetection).keys():
+    if _hook.startswith("on_"):
+        setattr(SpikeDetection, _hook, lambda *args, **kwargs: None)
 
 
 def _bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, int]:
