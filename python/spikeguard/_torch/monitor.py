@@ -38,12 +38,13 @@ class Monitor:
         self._names: dict[nn.Module, str] = {}
         # By name: the sum of the tokens' norms, still on its device, and the count of tokens.
         self._norms: dict[str, tuple[Tensor, int]] = {}
-        self._peaks: list[tuple[str, Tensor]] = []
+        # By module, and "input" or "output", in the order in which they ran.
+        self._peaks: dict[tuple[str, str], Tensor] = {}
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
         self._undo.close()
-        self._norms, self._peaks = {}, []
+        self._norms, self._peaks = {}, {}
         self._names = {each: name or "model" for each, name in named_modules(self._model).items()}
         watch_modules(self._undo, self._names, self._before, self._after)
         return self
@@ -79,7 +80,8 @@ class Monitor:
 
     def _find_peak(self) -> float:
         # Of equal values, the first is where it was made.
-        peak, module = max(((float(each), name) for name, each in self._peaks), key=lambda x: x[0])
+        place = max(self._peaks, key=lambda each: float(self._peaks[each]))
+        peak, module = float(self._peaks[place]), place[0]
         if self.largest is None or peak > self.largest[0]:
             self.largest = peak, module
         if peak > self._warn_above:
@@ -94,14 +96,14 @@ class Monitor:
         name = self._names[module]
         for path, tensor in named_inputs(args, kwargs):
             self._add(f"act/{name}{path}", tensor)
-            self._add_peak(name, tensor)
+            self._add_peak((name, "input"), tensor)
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
         if _is_wrapper(module, self._names) or _is_recomputing():
             return
         name = self._names[module]
         for path, tensor in named_tensors(output):
-            self._add_peak(name, tensor)
+            self._add_peak((name, "output"), tensor)
             if tensor.requires_grad:
                 hook = tensor.register_hook(partial(self._add, f"act_grad/{name}{path}"))
                 self._undo.enter_context(hook)
@@ -112,12 +114,13 @@ class Monitor:
             earlier_total, earlier_count = self._norms.get(name, (0, 0))
             self._norms[name] = total + earlier_total, count + earlier_count
 
-    def _add_peak(self, name: str, tensor: Tensor) -> None:
+    def _add_peak(self, place: tuple[str, str], tensor: Tensor) -> None:
         if _is_measurable(tensor):
             sizes = local_part(tensor).detach().abs().nan_to_num_(0.0, 0.0)
             # A type's most negative value stands for -inf in the masks of many models.
             is_mask = sizes == torch.finfo(sizes.dtype).max
-            self._peaks.append((name, sizes.masked_fill_(is_mask, 0).max()))
+            peak = sizes.masked_fill_(is_mask, 0).max()
+            self._peaks[place] = peak.maximum(self._peaks.get(place, peak).to(peak.device))
 
 
 def _is_wrapper(module: nn.Module, names: dict[nn.Module, str]) -> bool:
