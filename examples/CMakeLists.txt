@@ -10,6 +10,8 @@ endif()
 
 add_executable(own_loop own_loop.cpp)
 spikeguard_glue_target(own_loop)
+# GCC is mistaken about LibTorch's data loader.
+target_compile_options(own_loop PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 target_link_libraries(own_loop PRIVATE spikeguard::torch spikeguard::mpi)
 
 if(NOT SPIKEGUARD_CLI)

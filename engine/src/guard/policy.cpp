@@ -71,6 +71,10 @@ std::optional<std::string> Policy::why_over_budget(std::int64_t batch) const {
 
 void Policy::settle(Verdict& verdict) {
   if (verdict.applied) skips_in_a_row_ = 0;
+  for (Event& event : verdict.events) {
+    // The gradients of a refused batch are neither clipped nor zeroed.
+    if (!verdict.applied && event.action < Action::skip) event.action = Action::observe;
+  }
   if (verdict.action != Action::skip) return;
   ++skips_in_a_row_;
   recent_skips_.push_back(verdict.batch);

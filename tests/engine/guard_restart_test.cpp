@@ -1,0 +1,234 @@
+#include <limits>
+#include <random>
+
+#include <boost/test/unit_test.hpp>
+
+#include "exclusions/exclusion_file.hpp"
+#include "support/file_checks.hpp"
+#include "support/toy_run.hpp"
+
+BOOST_AUTO_TEST_SUITE(guard_restart)
+
+using namespace spikeguard;
+using namespace spikeguard::test;
+
+constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
+
+std::string record_of(const ToyRun& run) {
+  return get_file(run.options.directory / exclusion_file_name);
+}
+
+void append_line(const ToyRun& run, const std::string& line) {
+  put_file(run.options.directory / exclusion_file_name, record_of(run) + line + "\n");
+}
+
+bool says(const ToyRun& run, const std::string& words) {
+  return run.reports.find(words) != std::string::npos;
+}
+
+// Spikes and NaNs on single ranks, an update that spoils the model, and a change of data.
+auto random_trouble(unsigned seed) {
+  std::mt19937 random(seed);
+  std::map<std::pair<std::int64_t, int>, double> faults;
+  for (int i = 0; i < 6; ++i) {
+    const std::int64_t batch = 10 + (random() % 90);
+    faults[{batch, static_cast<int>(random() % 2)}] = i % 2 == 0 ? not_a_number : 5;
+  }
+  const std::int64_t spoils = 30 + (random() % 30);
+  const std::int64_t changes = 60 + (random() % 60);
+  return [=](std::int64_t batch, int rank, const Trained& model) {
+    const auto fault = faults.find({batch, rank});
+    return (fault == faults.end() ? 0 : fault->second) + (has_trained(model, spoils) ? 4 : 0) +
+           (batch >= changes ? 2 : 0);
+  };
+}
+
+BOOST_AUTO_TEST_CASE(any_restart_ends_as_the_unbroken_run_and_adds_nothing) {
+  for (unsigned seed = 0; seed < 12; ++seed) {
+    BOOST_TEST_INFO_SCOPE("seed " << seed);
+    const ScratchFolder folder;
+    FaultyFiles fast_disk;
+    const auto make = [&](const std::string& name) {
+      return ToyRun{.options = {.directory = folder / name, .rollback = {.lr_scale = 0.5}},
+                    .trouble = random_trouble(seed),
+                    .files = &fast_disk};
+    };
+    ToyRun unbroken = make("unbroken");
+    unbroken.run();
+    BOOST_TEST(unbroken.trained.back() > 105);
+
+    ToyRun broken = make("broken");
+    std::mt19937 random(seed);
+    for (std::int64_t batch = 0; batch < 100; batch += 1 + (random() % 20)) {
+      broken.dies_at = batch;
+      broken.run();
+    }
+    broken.run();
+    ToyRun repeated = make("repeated");
+    repeated.options.excluded = unbroken.options.directory;
+    repeated.run();
+    for (const ToyRun* run : {&broken, &repeated}) {
+      BOOST_TEST(run->trained == unbroken.trained);
+      BOOST_TEST(run->final_state == unbroken.final_state);
+      BOOST_TEST(record_of(*run) == record_of(unbroken));
+    }
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_fault_at_any_file_operation_ends_all_ranks_and_loses_nothing) {
+  const auto make = [](const ScratchFolder& folder, Files& files) {
+    return ToyRun{.options = {.directory = folder / "run", .rollback = {.lookback = 2}},
+                  .steps = 24,
+                  .checkpoint_every = 8,
+                  .trouble =
+                      [](std::int64_t batch, int rank, const Trained& model) {
+                        if (batch == 5 && rank == 1) return not_a_number;
+                        return has_trained(model, 19) ? 40.0 : 0.0;
+                      },
+                  .files = &files};
+  };
+  const ScratchFolder reference_folder;
+  ToyRun reference = make(reference_folder, real_files());
+  reference.run();
+  BOOST_TEST_REQUIRE(says(reference, "rollback, attempt 1"));
+
+  const int operations =
+      at_every_file_operation([&](const ScratchFolder& folder, FaultyFiles& files, Fault) {
+        try {
+          make(folder, files).run();
+        } catch (const Error&) {
+          BOOST_TEST(files.failed());
+        }
+        FaultyFiles healthy;
+        ToyRun restarted = make(folder, healthy);
+        restarted.run();
+        BOOST_TEST(restarted.trained == reference.trained);
+        BOOST_TEST(record_of(restarted) == record_of(reference));
+      });
+  BOOST_TEST(operations > 30);
+}
+
+BOOST_AUTO_TEST_CASE(batches_excluded_by_hand_are_left_out_from_any_restart) {
+  for (const std::int64_t restart : {4, 8, 12}) {
+    const ScratchFolder folder;
+    ToyRun run{.options = {.directory = folder.path()}, .steps = 12, .checkpoint_every = 1};
+    run.dies_at = 0;
+    run.run();
+    append_line(run, R"({"type": "exclude", "first": 3, "last": 5})");
+    append_line(run, R"({"type": "exclude", "first": 12, "last": 12})");
+    run.dies_at = restart;
+    run.run();
+    run.run();
+    BOOST_TEST(run.trained == (Trained{0, 1, 2, 6, 7, 8, 9, 10, 11, 13, 14, 15}));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_checkpoint_that_trained_on_a_batch_excluded_later_is_passed_over) {
+  const ScratchFolder folder;
+  ToyRun run{.options = {.directory = folder.path()}, .steps = 45};
+  run.run();
+  append_line(run, R"({"type": "exclude", "first": 33, "last": 33})");
+  run.run();
+  BOOST_TEST((says(run, "resuming at step 30") && !has_trained(run.trained, 33)));
+  append_line(run, R"({"type": "exclude", "first": 1, "last": 1})");
+  run.run();
+  BOOST_TEST((says(run, "no checkpoint fits") && !has_trained(run.trained, 1)));
+}
+
+BOOST_AUTO_TEST_CASE(a_second_run_adds_to_the_file_under_its_new_options) {
+  const ScratchFolder folder;
+  ToyRun run{.options = {.directory = folder.path()}, .steps = 45};
+  run.trouble = [](std::int64_t batch, int, const Trained&) {
+    return batch == 25 || batch == 43 || batch == 70 ? 3 : 0;
+  };
+  run.dies_at = 42;
+  run.run();
+  run.run();
+  BOOST_TEST((!has_trained(run.trained, 25) && !has_trained(run.trained, 43)));
+  run.steps = 80;
+  run.options.loss.detector.threshold = 1000;
+  run.run();
+  BOOST_TEST((!has_trained(run.trained, 43) && has_trained(run.trained, 70)));
+}
+
+BOOST_AUTO_TEST_CASE(another_rank_count_warms_up_and_another_order_is_refused) {
+  const ScratchFolder folder;
+  ToyRun run{.options = {.directory = folder.path(), .data_order = {1, 32}}, .ranks = 4};
+  run.dies_at = 55;
+  run.run();
+  run.ranks = 2;
+  run.run();
+  BOOST_TEST((says(run, "saved on 4 ranks") && run.trained.back() == 99));
+  run.options.data_order = {2, 32};
+  BOOST_TEST(throws_saying<InputError>("seed", [&] { run.run(); }));
+  run.options.data_order = {1, 64};
+  BOOST_TEST(throws_saying<InputError>("global_batch_size", [&] { run.run(); }));
+}
+
+BOOST_AUTO_TEST_CASE(damage_is_rolled_back_with_a_cut_in_the_learning_rate) {
+  const ScratchFolder folder;
+  ToyRun run{.options = {.directory = folder.path(), .rollback = {.lr_scale = 0.5, .lr_batches = 5}}};
+  run.trouble = [](std::int64_t, int, const Trained& model) {
+    return has_trained(model, 50) ? 3 : 0;
+  };
+  run.run();
+  BOOST_TEST(says(run, "back to the checkpoint at batch 40, and batches 43-54 are excluded"));
+  BOOST_TEST((has_trained(run.trained, 42) && !has_trained(run.trained, 50)));
+  BOOST_TEST((run.lr_scales[42] == 1 && run.lr_scales[59] == 0.5 && run.lr_scales[60] == 1));
+}
+
+BOOST_AUTO_TEST_CASE(a_level_that_outlasts_a_rollback_is_accepted) {
+  const ScratchFolder folder;
+  ToyRun run{.options = {.directory = folder.path()}};
+  run.trouble = [](std::int64_t batch, int, const Trained&) { return batch >= 50 ? 3 : 0; };
+  BOOST_TEST(run.run());
+  BOOST_TEST((says(run, "attempt 1") && !says(run, "attempt 2") && says(run, "from the data")));
+}
+
+BOOST_AUTO_TEST_CASE(trouble_that_keeps_returning_tries_older_checkpoints_and_then_stops) {
+  const ScratchFolder folder;
+  ToyRun run{.options = {.directory = folder.path(), .rollback = {.lookback = 1}}};
+  run.options.set_on_spike(Action::rollback);
+  run.trouble = [](std::int64_t batch, int, const Trained&) {
+    return batch >= 53 && batch % 3 == 2 ? not_a_number : 0;
+  };
+  // The count of attempts is in the file, so dying between them gains the run nothing.
+  for (const std::int64_t death : {55, 58}) {
+    run.dies_at = death;
+    run.run();
+  }
+  for (int restart = 0; restart < 2; ++restart) {
+    BOOST_TEST(throws_saying<TrainingSpikeException>("rollback.max_attempts", [&] { run.run(); }));
+  }
+  BOOST_TEST(says(run, "attempt 1: back to the checkpoint at batch 50"));
+  BOOST_TEST(says(run, "attempt 2: back to the checkpoint at batch 40"));
+  BOOST_TEST((says(run, "attempt 3") && !says(run, "attempt 4")));
+}
+
+BOOST_AUTO_TEST_CASE(a_line_that_returns_after_a_rollback_is_kept_twice) {
+  const ScratchFolder folder;
+  ToyRun run{.options = {.directory = folder.path()}, .dies_at = 0};
+  run.run();
+  const std::string skip = R"({"type":"skip","batch":30,"reason":"non_finite","signal":"loss"})";
+  append_line(run, skip);
+  append_line(run, R"({"type":"rollback","first":20,"last":22,"to_batch":0,"attempt":1,)"
+                   R"("batch":22,"reason":"spike","signal":"loss"})");
+  append_line(run, skip);
+  run.run();
+  BOOST_TEST(!has_trained(run.trained, 30));
+}
+
+BOOST_AUTO_TEST_CASE(a_flipped_byte_costs_one_checkpoint_and_old_ones_are_pruned) {
+  const ScratchFolder folder;
+  ToyRun run{.options = {.directory = folder.path()}, .steps = 95};
+  run.run();
+  const CheckpointFolder checkpoints(folder / "checkpoints");
+  BOOST_TEST(checkpoints.batches() == (Trained{60, 70, 80, 90}));
+  std::string bytes = get_file(checkpoints.path(90));
+  bytes[bytes.size() / 2] ^= 1;
+  put_file(checkpoints.path(90), bytes);
+  run.run();
+  BOOST_TEST((says(run, "resuming at step 80") && run.trained.size() == 95));
+}
+
+BOOST_AUTO_TEST_SUITE_END()
