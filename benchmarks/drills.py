@@ -9,7 +9,13 @@ import tempfile
 
 STEPS = 400
 TOLERANCE = 0.02
-DRILLS = ["garbage@200-202:1", "nan-loss@200:1", "nan-grad@200:1", "bad-update@200", "transient@200:1"]
+DRILLS = [
+    "garbage@200-202:1",
+    "nan-loss@200:1",
+    "nan-grad@200:1",
+    "bad-update@200",
+    "transient@200:1",
+]
 
 
 def val_loss(*flags: str) -> float:

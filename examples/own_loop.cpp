@@ -35,7 +35,8 @@ void train(const char* directory) {
   Wave wave;
   if (communicator.rank() == 0) wave.y[500] = std::numeric_limits<float>::quiet_NaN();
   auto loader = torch::data::make_data_loader(wave.map(torch::data::transforms::Stack<>()), 64);
-  torch::nn::Sequential model(torch::nn::Linear(1, 32), torch::nn::Tanh(), torch::nn::Linear(32, 1));
+  torch::nn::Sequential model(torch::nn::Linear(1, 32), torch::nn::Tanh(),
+                              torch::nn::Linear(32, 1));
   torch::optim::AdamW optimizer(model->parameters(), 0.02);
 
   spikeguard::TorchGuard guard(model, optimizer, communicator, {.directory = directory},
@@ -47,7 +48,8 @@ void train(const char* directory) {
       loss.backward();
       verdict = guard.step(loss);  // applies, skips, or throws on every rank
     }
-    if (communicator.rank() == 0) std::cout << "epoch " << epoch << ": loss " << verdict.loss << '\n';
+    if (communicator.rank() == 0)
+      std::cout << "epoch " << epoch << ": loss " << verdict.loss << '\n';
   }
 }
 

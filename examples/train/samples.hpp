@@ -16,8 +16,9 @@
 
 namespace example {
 
-/// An endless stream of windows of a text, as micro-batches of {bytes, next bytes, drill}. A batch's
-/// samples depend on its index alone, so it can seek, and any rank count sees the same ones.
+/// An endless stream of windows of a text, as micro-batches of {bytes, next bytes, drill}. A
+/// batch's samples depend on its index alone, so it can seek, and any rank count sees the same
+/// ones.
 class Samples final : public spikeguard::DataSource {
  public:
   enum class Part : std::uint8_t { training, validation };

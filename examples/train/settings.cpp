@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include <CLI/CLI.hpp>
 #include <fmt/format.h>
+#include <CLI/CLI.hpp>
 
 #include "support/json.hpp"
 
@@ -39,7 +39,8 @@ void add_flags(CLI::App& app, Settings& s) {
   run.add("--seed", s.seed, "S", "Fixes the weights, the data order and the dropout");
   run.add("--inject", s.inject, "KIND@BATCH[:RANK]",
           "A fire drill: garbage, nan-loss, nan-grad, bad-update or transient. BATCH may be A-B");
-  run.add("--checkpoint-every", s.checkpoint_every, "N", "Steps between checkpoints; 0: at the end");
+  run.add("--checkpoint-every", s.checkpoint_every, "N",
+          "Steps between checkpoints; 0: at the end");
   run.add("--keep-checkpoints", s.keep_checkpoints, "N", "How many of the newest to keep");
   run.add("--excluded", s.excluded, "FILE", "Take over another run's excluded batches");
   run.add("--no-guard", s.no_guard, "Judge nothing. Batches on record are still left out");
@@ -68,7 +69,8 @@ void add_flags(CLI::App& app, Settings& s) {
   seeing.add("--log-ranks", s.log_ranks, "Log each rank's values, for `spikeguard replay`");
   seeing.add("--monitor-every", s.monitor_every, "N", "Log activation and parameter norms");
   seeing.add("--warn-activation", s.warn_activation, "X", "Warn of a monitored activation above X");
-  seeing.add("--detect-anomaly", s.detect_anomaly, "Stop at the first NaN or infinity, and say where");
+  seeing.add("--detect-anomaly", s.detect_anomaly,
+             "Stop at the first NaN or infinity, and say where");
   seeing.add("--no-diagnosis", s.no_diagnosis, "Do not run a batch again after a NaN or infinity");
   seeing.add("--save-evidence", s.save_evidence, "Keep the last 3 refused batches for --reproduce");
   seeing.add("--reproduce", s.reproduce, "BATCH", "Run a batch from DIR's evidence, and not train");

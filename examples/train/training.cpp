@@ -66,7 +66,8 @@ spikeguard::TrainerOptions trainer_options(const Settings& settings, const Text&
                 .keep_checkpoints = settings.keep_checkpoints},
       .log = {.tensorboard = !settings.no_tensorboard,
               .per_rank = settings.log_ranks,
-              .monitors = {.every = settings.monitor_every, .warn_above = settings.warn_activation}},
+              .monitors = {.every = settings.monitor_every,
+                           .warn_above = settings.warn_activation}},
       .debug = {.detect_anomaly = settings.detect_anomaly,
                 .diagnose = !settings.no_diagnosis,
                 .keep_evidence = settings.save_evidence ? evidence_to_keep : 0}};
@@ -77,7 +78,8 @@ spikeguard::TrainerOptions trainer_options(const Settings& settings, const Text&
 
 }  // namespace
 
-void run_training(const Settings& settings, spikeguard::Communicator& communicator, int local_rank) {
+void run_training(const Settings& settings, spikeguard::Communicator& communicator,
+                  int local_rank) {
   std::optional<Text> text;
   std::vector<Drill> drills;
   spikeguard::TrainerOptions options;

@@ -47,7 +47,8 @@ BOOST_AUTO_TEST_CASE(raise_records_the_batch_and_its_lookback_first) {
   Warmed run({.loss = {.on_spike = Action::raise}, .lookback = 2});
   BOOST_CHECK_EXCEPTION(check_loss(run.guard, 5), TrainingSpikeException,
                         [](const auto& raised) { return raised.verdict().batch == 60; });
-  BOOST_TEST((!run.guard.is_excluded(57) && run.guard.is_excluded(58) && run.guard.is_excluded(60)));
+  BOOST_TEST(
+      (!run.guard.is_excluded(57) && run.guard.is_excluded(58) && run.guard.is_excluded(60)));
   BOOST_TEST(check_loss(run.guard, 2).applied);
 }
 

@@ -110,7 +110,8 @@ BOOST_AUTO_TEST_CASE(uneven_streams_stop_with_the_shortest_and_say_why) {
     run_ranks(2, [&](Communicator& communicator) {
       Guard guard(communicator, quietly());
       Verdict verdict;
-      for (int left = communicator.rank() == 0 ? shortest : 13; verdict.stop == Stop::none; --left) {
+      for (int left = communicator.rank() == 0 ? shortest : 13; verdict.stop == Stop::none;
+           --left) {
         verdict = left > 0 ? check_loss(guard, 2) : guard.end_of_data();
       }
       BOOST_TEST((verdict.stop == Stop::uneven_data && !verdict.applied));
@@ -146,8 +147,8 @@ BOOST_AUTO_TEST_CASE(a_signal_asks_to_stop_while_the_scope_lives) {
 }
 
 BOOST_AUTO_TEST_CASE(a_failure_or_a_departure_is_heard_in_every_call) {
-  const std::vector<std::function<void(Guard&)>> calls{
-      [](Guard& guard) { check_loss(guard, 2); }, &Guard::end_of_data, &Guard::meet};
+  const std::vector<std::function<void(Guard&)>> calls{[](Guard& guard) { check_loss(guard, 2); },
+                                                       &Guard::end_of_data, &Guard::meet};
   for (const auto& call : calls) {
     run_ranks(3, [&](Communicator& communicator) {
       Guard guard(communicator, quietly());

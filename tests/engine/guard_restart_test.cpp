@@ -167,7 +167,8 @@ BOOST_AUTO_TEST_CASE(another_rank_count_warms_up_and_another_order_is_refused) {
 
 BOOST_AUTO_TEST_CASE(damage_is_rolled_back_with_a_cut_in_the_learning_rate) {
   const ScratchFolder folder;
-  ToyRun run{.options = {.directory = folder.path(), .rollback = {.lr_scale = 0.5, .lr_batches = 5}}};
+  ToyRun run{
+      .options = {.directory = folder.path(), .rollback = {.lr_scale = 0.5, .lr_batches = 5}}};
   run.trouble = [](std::int64_t, int, const Trained& model) {
     return has_trained(model, 50) ? 3 : 0;
   };

@@ -25,8 +25,9 @@ struct ToyRun {
   std::int64_t steps = 100;
   std::int64_t checkpoint_every = 10;
   /// What is added to a rank's healthy loss.
-  std::function<double(std::int64_t batch, int rank, const Trained&)> trouble =
-      [](auto&&...) { return 0.0; };
+  std::function<double(std::int64_t batch, int rank, const Trained&)> trouble = [](auto&&...) {
+    return 0.0;
+  };
   /// The job dies before this batch, once.
   std::int64_t dies_at = -1;
   Files* files = &real_files();

@@ -1,11 +1,11 @@
 #include <set>
 
-#include <boost/test/unit_test.hpp>
 #include <torch/data/dataloader.h>
 #include <torch/data/datasets/map.h>
 #include <torch/data/datasets/tensor.h>
 #include <torch/data/transforms/stack.h>
 #include <torch/optim/sgd.h>
+#include <boost/test/unit_test.hpp>
 
 #include "training/learner.hpp"
 
@@ -160,7 +160,8 @@ BOOST_AUTO_TEST_CASE(streams_of_unequal_length_end_together) {
       guard.step(loss);
     }
     BOOST_TEST((guard.position().step == shortest && same_on_all_ranks(learner.weights())));
-    if (job().rank() < last_rank()) BOOST_TEST(learner.net.norm->num_batches_tracked.item<int>() == shortest);
+    if (job().rank() < last_rank())
+      BOOST_TEST(learner.net.norm->num_batches_tracked.item<int>() == shortest);
     BOOST_TEST(has_words(reports, "ran out of data") == (job().rank() == 0 && job().size() > 1));
   }
 }
@@ -212,18 +213,23 @@ BOOST_AUTO_TEST_CASE(a_checkpoint_holds_extra_state_and_refuses_another_model_by
   const GuardOptions options = quietly({.directory = folder.path()});
   std::string note = "rank " + std::to_string(job().rank());
   const TorchOptions with_note{
-      .extra_state = {{"note", {[&] { return note; }, [&](std::string_view text) { note = text; }}}}};
+      .extra_state = {
+          {"note", {[&] { return note; }, [&](std::string_view text) { note = text; }}}}};
   Learner learner;
   TorchGuard(learner.net, learner.optimizer, job(), options, with_note).save_checkpoint();
   const std::string saved = std::exchange(note, "");
-  { const TorchGuard resumed(learner.net, learner.optimizer, job(), options, with_note); }
+  {
+    const TorchGuard resumed(learner.net, learner.optimizer, job(), options, with_note);
+  }
   BOOST_TEST(note == saved);
 
   Learner wider(9);
-  BOOST_TEST(throws_saying<InputError>("first.weight is Float [8, 4], but the model's is Float [9, 4]",
-                                       [&] { TorchGuard(wider.net, wider.optimizer, job(), options); }));
+  BOOST_TEST(
+      throws_saying<InputError>("first.weight is Float [8, 4], but the model's is Float [9, 4]",
+                                [&] { TorchGuard(wider.net, wider.optimizer, job(), options); }));
   torch::optim::SGD other(learner.net.parameters(), 1);
-  BOOST_TEST(throws_saying<InputError>("SGD", [&] { TorchGuard(learner.net, other, job(), options); }));
+  BOOST_TEST(
+      throws_saying<InputError>("SGD", [&] { TorchGuard(learner.net, other, job(), options); }));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

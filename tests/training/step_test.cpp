@@ -1,6 +1,6 @@
-#include <boost/test/unit_test.hpp>
 #include <torch/optim/adam.h>
 #include <torch/optim/sgd.h>
+#include <boost/test/unit_test.hpp>
 
 #include "training/learner.hpp"
 

@@ -41,7 +41,7 @@ def test_resume_and_two_rollbacks_need_no_shared_folder(hosts, tmp_path):
     # Stands in for ssh. On the second host, the folder is empty and cannot be written.
     agent = tmp_path / "enter"
     agent.write_text(
-        f'#!/bin/sh\nshift\nexec {IP} netns exec {hosts[1]} unshare --uts --mount sh -c '
+        f"#!/bin/sh\nshift\nexec {IP} netns exec {hosts[1]} unshare --uts --mount sh -c "
         f'"hostname second && mount -t tmpfs -o ro none {runs} && $*"\n'
     )
     agent.chmod(0o755)
@@ -53,7 +53,13 @@ def test_resume_and_two_rollbacks_need_no_shared_folder(hosts, tmp_path):
 
     def train(out, *flags):
         launcher = [IP, "netns", "exec", hosts[0], "timeout", "-k", "5", "120", "mpirun", "-n", "2"]
-        launcher += ["--host", ",".join(ADDRESSES), shutil.which("spikeguard-train")]
+        launcher += [
+            "--host",
+            ",".join(ADDRESSES),
+            "--map-by",
+            "node",
+            shutil.which("spikeguard-train"),
+        ]
         flags = small("--out", runs / out, "--steps", 150, "--checkpoint-every", 10, *flags)
         return subprocess.run(
             launcher + flags, env=environment, capture_output=True, text=True, check=False

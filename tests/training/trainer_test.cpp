@@ -59,8 +59,8 @@ struct Run {
   }
   std::string go() {
     Learner learner;
-    summary =
-        train(learner.net, learner.optimizer, job(), loss_of(learner), training, &validation, options);
+    summary = train(learner.net, learner.optimizer, job(), loss_of(learner), training, &validation,
+                    options);
     return learner.state();
   }
   std::string metrics() const { return shared_file(folder / "metrics.csv"); }
@@ -195,10 +195,12 @@ BOOST_FIXTURE_TEST_CASE(probes_and_monitors_change_nothing_and_can_feed_a_detect
 BOOST_FIXTURE_TEST_CASE(detect_anomaly_stops_all_ranks_at_the_first_nan, Run) {
   change = nan_at_1004;
   int findings = 0;
-  options.debug = {.detect_anomaly = true, .on_finding = [&](const Finding&) { ++findings; }};
+  options.debug = {.detect_anomaly = true,
+                   .on_finding = [&](const Finding&) { ++findings; },
+                   .keep_evidence = 1};
   BOOST_TEST(throws_saying<TrainingSpikeException>("aten::sqrt", [&] { go(); }));
   BOOST_TEST(findings == (is_last_rank() ? 1 : 0));
-  BOOST_TEST(says("saved a checkpoint at step 9"));
+  BOOST_TEST((says("saved a checkpoint at step 9") && says("the evidence is in")));
 }
 
 BOOST_FIXTURE_TEST_CASE(evidence_repeats_a_refused_batch_on_one_process, Run) {

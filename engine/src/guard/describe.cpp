@@ -50,8 +50,8 @@ std::string where_it_happened(const Event& event) {
 
 std::string_view what_was_done(const Event& event) {
   if (event.transient) {
-    return "it did not come back when the batch was run again, which points at the hardware or "
-           "at a race";
+    return "the batch was run again and that attempt counts, since the fault did not come back, "
+           "which points at the hardware or at a race";
   }
   switch (event.action) {
     case Action::observe:
@@ -85,6 +85,11 @@ std::string describe(const Event& event) {
   text += fmt::format("; {}", what_was_done(event));
   if (!event.remedy.empty() && !event.transient) text += "; " + printable(event.remedy);
   return text + ".";
+}
+
+std::string describe_beside(const Event& event) {
+  return fmt::format("batch {}: also, {}{}.", event.batch, what_happened(event),
+                     where_it_happened(event));
 }
 
 TrainingSpikeException::TrainingSpikeException(Verdict verdict)

@@ -126,6 +126,11 @@ std::vector<Event> find_events(const BatchScores& scores, const Exclusions& excl
       }
     }
   }
+  // Letting the loss pass would not save a batch whose gradients are not finite either.
+  if (events.size() > 1 && events[0].kind == EventKind::non_finite &&
+      events[0].signal == loss_name && std::ranges::any_of(events, is_non_finite_gradient)) {
+    events[0].remedy = "on_spike sets the action";
+  }
   return events;
 }
 

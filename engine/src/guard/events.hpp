@@ -29,4 +29,7 @@ std::vector<FlaggedValue> flagged_values(const BatchScores& scores);
 
 bool is_non_finite_gradient(const Event& event);
 
+/// Like `describe`, for an event of a batch whose fate another event decided.
+std::string describe_beside(const Event& event);
+
 }  // namespace spikeguard

@@ -229,7 +229,12 @@ void Guard::Impl::put_on_record(const Verdict& verdict, const BatchScores& score
 }
 
 void Guard::Impl::announce(const Verdict& verdict) {
-  for (const Event& event : verdict.events) tell(describe(event));
+  for (const Event& event : verdict.events) {
+    if (verdict.applied || &event == &deciding_event(verdict)) tell(describe(event));
+  }
+  for (const Event& event : verdict.events) {
+    if (!verdict.applied && &event != &deciding_event(verdict)) tell(describe_beside(event));
+  }
   for (const Event& event : verdict.events) {
     const auto suspicion = suspects_.count(event);
     if (suspicion && communicator.size() > 1) tell(*suspicion);

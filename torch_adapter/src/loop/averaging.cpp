@@ -125,7 +125,8 @@ void broadcast_values(std::span<const at::Tensor> tensors, Communicator& communi
     const at::Tensor on_host = tensor.detach().cpu().contiguous();
     const std::string_view own(static_cast<const char*>(on_host.const_data_ptr()),
                                on_host.nbytes());
-    const std::string bytes = communicator.broadcast(std::string(communicator.rank() == 0 ? own : ""));
+    const std::string bytes =
+        communicator.broadcast(std::string(communicator.rank() == 0 ? own : ""));
     if (bytes == own) continue;
     std::memcpy(on_host.mutable_data_ptr(), bytes.data(), own.size());
     tensor.copy_(on_host);

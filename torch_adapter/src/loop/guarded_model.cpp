@@ -115,7 +115,8 @@ void GuardedModel::observe(std::string_view signal, const at::Tensor& value, dou
 
 void GuardedModel::hand_over_observations(double loss_scale) {
   if (!(loss_scale > 0) || !std::isfinite(loss_scale)) {
-    throw InputError(c10::str("the loss scale is ", loss_scale, ", but must be finite and above 0"));
+    throw InputError(
+        c10::str("the loss scale is ", loss_scale, ", but must be finite and above 0"));
   }
   if (checkpoints.due()) {
     throw InputError(

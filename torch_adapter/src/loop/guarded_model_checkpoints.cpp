@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <sstream>
 
-#include "loop/averaging.hpp"
 #include "guard/collective.hpp"
+#include "loop/averaging.hpp"
 #include "loop/guarded_model.hpp"
 #include "loop/model_state.hpp"
 #include "support/text.hpp"
@@ -88,10 +88,11 @@ void GuardedModel::load(const Restored& restored) {
       const bool sharded = own.has("optimizers");
       if (restored.rank_count != communicator.size() &&
           (sharded || !engine.options().data_order.global_batch_size)) {
-        throw InputError(c10::str(
-            "it was saved on ", restored.rank_count, " ranks and this run has ", communicator.size(),
-            sharded ? ", but its parameters are sharded"
-                    : "; set data_order.global_batch_size if the same samples follow"));
+        throw InputError(
+            c10::str("it was saved on ", restored.rank_count, " ranks and this run has ",
+                     communicator.size(),
+                     sharded ? ", but its parameters are sharded"
+                             : "; set data_order.global_batch_size if the same samples follow"));
       }
       load_weights(sharded ? own : shared, named_parameters(model, optimizers));
       load_optimizers(sharded ? own : shared, optimizers, options);

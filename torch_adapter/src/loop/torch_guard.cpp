@@ -2,8 +2,8 @@
 
 #include <unordered_set>
 
-#include "loop/averaging.hpp"
 #include "guard/clip.hpp"
+#include "loop/averaging.hpp"
 #include "loop/guarded_model.hpp"
 
 namespace spikeguard {

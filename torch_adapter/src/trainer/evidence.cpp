@@ -15,16 +15,16 @@ namespace {
 
 constexpr const char* evidence_folder = "evidence";
 
-std::string pack_evidence(GuardedModel& model, const Event& event, std::span<const MicroBatch> batch,
-                          bool bf16) {
+std::string pack_evidence(GuardedModel& model, const Incident& incident,
+                          std::span<const MicroBatch> batch, bool bf16) {
   const int rank = model.communicator.rank();
   const std::int64_t seed = model.engine.options().data_order.seed.value_or(0);
   TensorFile file;
   save_weights(named_parameters(model.model, model.optimizers), file);
   save_buffers(model.model, file);
-  file.put_text("event", describe(event));
+  file.put_text("event", incident.report);
   file.put_text("rank", std::to_string(rank));
-  file.put_text("seed", std::to_string(derive_seed(seed, SeedUse::pass, event.batch, rank)));
+  file.put_text("seed", std::to_string(derive_seed(seed, SeedUse::pass, incident.batch, rank)));
   file.put_text("autocast", bf16 ? "bf16" : "");
   for (std::size_t micro = 0; micro < batch.size(); ++micro) {
     file.put_text(c10::str("batch/", micro), std::to_string(batch[micro].size()));
@@ -59,27 +59,31 @@ TensorFile read_evidence(const std::filesystem::path& directory, std::int64_t ba
 
 }  // namespace
 
-void save_evidence(GuardedModel& model, const Verdict& verdict, std::span<const MicroBatch> batch,
-                   const TrainerOptions& options) {
-  if (verdict.events.empty()) return;
+Incident incident_of(const Verdict& verdict) {
   const Event& event = *std::ranges::max_element(verdict.events, {}, &Event::action);
-  const int rank = event.ranks.empty() ? 0 : event.ranks.front();
+  return {verdict.batch, event.ranks.empty() ? 0 : event.ranks.front(), describe(event)};
+}
+
+void save_evidence(GuardedModel& model, const Incident& incident, std::span<const MicroBatch> batch,
+                   const TrainerOptions& options) {
+  const int rank = incident.rank;
   std::string bytes;
   model.or_fail_together([&] {
-    if (rank == model.communicator.rank()) bytes = pack_evidence(model, event, batch, options.bf16);
+    if (rank == model.communicator.rank())
+      bytes = pack_evidence(model, incident, batch, options.bf16);
   });
   model.engine.meet();
   const std::vector<std::string> gathered = model.communicator.gather(bytes);
   on_rank_zero(model.communicator, [&] {
     CheckpointFolder folder(options.guard.directory / evidence_folder);
-    folder.write(verdict.batch, {{"evidence", gathered[rank]}});
+    folder.write(incident.batch, {{"evidence", gathered[rank]}});
     std::vector<std::int64_t> others = folder.batches();
-    std::erase(others, verdict.batch);
+    std::erase(others, incident.batch);
     for (std::int64_t i = 0; i <= std::ssize(others) - options.debug.keep_evidence; ++i) {
       folder.remove(others[i]);
     }
     report(model.communicator, options.guard,
-           c10::str("the evidence is in ", printable(folder.path(verdict.batch).string())));
+           c10::str("the evidence is in ", printable(folder.path(incident.batch).string())));
     return std::string();
   });
 }

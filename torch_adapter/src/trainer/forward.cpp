@@ -51,7 +51,8 @@ double rows_of(const MicroBatch& batch) {
 
 std::uint64_t derive_seed(std::int64_t seed, SeedUse use, std::int64_t index, int rank) {
   std::uint64_t bits = 0;
-  for (const std::int64_t part : {seed, static_cast<std::int64_t>(use), index, std::int64_t{rank}}) {
+  for (const std::int64_t part :
+       {seed, static_cast<std::int64_t>(use), index, std::int64_t{rank}}) {
     bits = scramble(bits ^ static_cast<std::uint64_t>(part));
   }
   return bits;
@@ -77,7 +78,11 @@ Loss Forward::operator()(MicroBatch batch, DetectAnomaly* probe) const {
     throw InputError(c10::str("the loss has weight ", weight, ", but needs a finite one from 0"));
   }
   loss.weight = weight;
-  if (weight == 0) return loss;
+  if (weight == 0) {
+    // A mean over nothing is NaN, and a probe acquits what is thrown away.
+    if (probe != nullptr && loss.value.defined()) loss.value = loss.value.nan_to_num();
+    return loss;
+  }
   if (!loss.value.defined() || loss.value.numel() != 1) {
     throw InputError("the loss function must return one value");
   }

@@ -60,7 +60,7 @@ void JobMonitors::finish(GuardedModel& model, LogRow& row) {
     if (model.engine.options().signals.contains(name)) continue;
     row.values.emplace_back(name, name == "act_max" && peak ? peak->value : value);
   }
-  if (peak && (!largest_ || peak->value > largest_->value)) largest_ = peak;
+  keep_if_largest(peak);
   if (warnings[worst_rank].empty()) return;
   report(model.communicator, model.engine.options(),
          c10::str("batch ", row.batch, ", rank ", worst_rank, ": ", warnings[worst_rank]));
@@ -68,6 +68,11 @@ void JobMonitors::finish(GuardedModel& model, LogRow& row) {
 
 std::string JobMonitors::save() const { return peak_to_text(largest_); }
 
-void JobMonitors::load(std::string_view state) { largest_ = peak_from_text(state); }
+// What led to a rollback stays the largest.
+void JobMonitors::load(std::string_view state) { keep_if_largest(peak_from_text(state)); }
+
+void JobMonitors::keep_if_largest(const std::optional<ActivationPeak>& peak) {
+  if (peak && (!largest_ || peak->value > largest_->value)) largest_ = peak;
+}
 
 }  // namespace spikeguard

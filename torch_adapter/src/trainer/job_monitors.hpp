@@ -28,6 +28,8 @@ class JobMonitors {
   void load(std::string_view state);
 
  private:
+  void keep_if_largest(const std::optional<ActivationPeak>& peak);
+
   Monitors monitors_;
   std::optional<MonitorReport> report_;
   std::optional<ActivationPeak> largest_;

@@ -1,6 +1,6 @@
 #include "spikeguard/trainer.hpp"
 
-#include <array>
+#include <algorithm>
 #include <chrono>
 
 #include <torch/optim/optimizer.h>
@@ -75,7 +75,7 @@ TrainingRun::TrainingRun(ModuleRef model, Optimizers optimizers, Communicator& c
   }
   if (options.debug.keep_evidence > 0) {
     model_.on_refusal = [this](const Verdict& verdict) {
-      save_evidence(model_, verdict, batch_, options_);
+      if (!verdict.events.empty()) save_evidence(model_, incident_of(verdict), batch_, options_);
     };
   }
   model_.start();
@@ -143,7 +143,8 @@ void TrainingRun::end_epoch() {
 void TrainingRun::pass(DetectAnomaly* probe) {
   std::optional<DetectAnomaly> detector;
   if (options_.debug.detect_anomaly) {
-    probe = &detector.emplace(model_.model, AnomalyOptions{.on_finding = options_.debug.on_finding});
+    probe =
+        &detector.emplace(model_.model, AnomalyOptions{.on_finding = options_.debug.on_finding});
   }
   batch_weight_ = 0;
   try {
@@ -267,20 +268,29 @@ void TrainingRun::finish() {
 }
 
 void TrainingRun::end_after_failure(const RankFailure& failure) {
-  std::array<double, 2> ranks{state_is_good_ ? 0.0 : 1.0, found_anomaly_ ? 1.0 : 0.0};
-  auto& [spoilt, with_anomaly] = ranks;
+  constexpr std::string_view spoilt = "spoilt";
+  constexpr std::string_view anomaly = "anomaly";
+  std::optional<int> finder;
   try {
     model_.discard_batch();
     model_.engine.meet();
-    model_.communicator.sum(ranks);
-    if (spoilt == 0 && !options_.guard.directory.empty() && model_.save_checkpoint()) {
+    const auto states =
+        model_.communicator.all_gather(!state_is_good_ ? spoilt : (found_anomaly_ ? anomaly : ""));
+    if (const auto found = std::ranges::find(states, anomaly); found != states.end()) {
+      finder = static_cast<int>(found - states.begin());
+    }
+    if (finder && options_.debug.keep_evidence > 0) {
+      save_evidence(model_, {position().batch, *finder, failure.what()}, batch_, options_);
+    }
+    if (std::ranges::count(states, spoilt) == 0 && !options_.guard.directory.empty() &&
+        model_.save_checkpoint()) {
       report(model_.communicator, options_.guard,
              c10::str("saved a checkpoint at step ", position().step));
     }
   } catch (const Error& error) {
     report(model_.communicator, options_.guard, c10::str("no checkpoint: ", error.what()));
   }
-  if (with_anomaly == 0) throw RankFailure(failure);
+  if (!finder) throw RankFailure(failure);
   throw TrainingSpikeException(
       {.batch = position().batch, .action = Action::raise, .reason = failure.what()});
 }
@@ -290,7 +300,8 @@ void TrainingRun::end_after_failure(const RankFailure& failure) {
 TrainingSummary train(ModuleRef model, Optimizers optimizers, Communicator& communicator,
                       const LossFunction& loss, DataSource& training, DataSource* validation,
                       const TrainerOptions& options) {
-  return TrainingRun(model, std::move(optimizers), communicator, loss, training, validation, options)
+  return TrainingRun(model, std::move(optimizers), communicator, loss, training, validation,
+                     options)
       .run();
 }
 
