@@ -27,6 +27,10 @@ foreach(program spikeguard_command spikeguard_train)
     install(TARGETS ${program})
   endif()
 endforeach()
+if(TARGET spikeguard_train AND SPIKEGUARD_LIBTORCH)
+  # The link path leaves out folders inside the checkout, where scripts/setup puts PyTorch.
+  set_property(TARGET spikeguard_train APPEND PROPERTY INSTALL_RPATH ${SPIKEGUARD_LIBTORCH}/lib)
+endif()
 
 configure_file(cmake/spikeguard-config.cmake.in package/spikeguard-config.cmake @ONLY)
 write_basic_package_version_file(package/spikeguard-config-version.cmake
