@@ -3,32 +3,20 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cstdlib>
 #include <filesystem>
-#include <new>
 #include <vector>
 
 #include <boost/test/unit_test.hpp>
 
 #include "spikeguard/scan.hpp"
+#include "support/counted_allocations.hpp"
 #include "support/test_tensor.hpp"
-
-namespace {
-std::atomic<long> allocations = 0;
-}
-
-[[gnu::noinline]] void* operator new(std::size_t bytes) {
-  ++allocations;
-  if (void* memory = std::malloc(bytes)) return memory;
-  throw std::bad_alloc();
-}
-void* operator new(std::size_t bytes, const std::nothrow_t&) noexcept { return std::malloc(bytes); }
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
 
 namespace spikeguard {
 namespace {
+
+using testing::allocations;
 
 struct Model {
   std::vector<testing::TestTensor> tensors{10, {ScalarType::fp32, 100'000, 0.5}};

@@ -42,7 +42,7 @@ struct DetectorOptions {
 struct Judgement {
   /// Empty for an ordinary value.
   std::optional<EventKind> event;
-  /// The prediction from earlier values; NaN when there are none.
+  /// The prediction from earlier values; NaN when there are none. For a drift, the level it left.
   double expected = 0;
   /// The value past which an event begins; infinite in the bad direction during warmup.
   double limit = 0;

@@ -18,16 +18,13 @@ constexpr double largest_value = 1e150;
 
 // The least margin, as a share of the level, at the default threshold.
 constexpr double smooth_share = 0.04;
-// An average strays less than one value does.
-constexpr double drift_share = 0.55;
-constexpr double rank_exponent = 1.0 / 6;
 
 }  // namespace
 
 AdaptiveRule::AdaptiveRule(const DetectorOptions& options, int ranks)
     : options_(options),
       ranks_(ranks),
-      rank_widening_(std::pow(ranks, rank_exponent)),
+      rank_widening_(std::log(ranks) / 3),
       errors_(options.window) {
   forecast();
 }
@@ -42,25 +39,28 @@ void AdaptiveRule::forecast() {
     margin_ = drift_margin_ = no_limit;
     return;
   }
-  const auto length = std::clamp<std::int64_t>(learnt_ / 4, row_length, TrendLine::capacity);
-  expected_ = line_.predict(static_cast<int>(std::min(length, learnt_)));
+  const auto length = static_cast<int>(
+      std::min(learnt_, std::clamp<std::int64_t>(learnt_ / 4, row_length, TrendLine::capacity)));
+  expected_ = line_.predict(length);
 
   // A spread from few values is often too small, and among many ranks some rank's always is.
   const double doubt = row_length / static_cast<double>(learnt_);
-  double widening = rank_widening_;
-  if (learnt_ < 16) widening = std::max(widening, std::pow(ranks_ / 4.0, doubt / 2));
+  double widening = 1 + doubt + rank_widening_;
+  if (learnt_ < 16) widening = std::max(widening, (1 + doubt) * std::pow(ranks_ / 4.0, doubt / 2));
   const double share = std::max(options_.rtol ? 0 : smooth_share, doubt * doubt / 2);
   const double level = std::abs(expected_);
-  const double noise = errors_.spread() * (1 + doubt) * widening;
+  const double noise = errors_.spread() * widening;
   const double least = share * level * (1 / DetectorOptions{}.threshold);
   spread_ = std::max(noise, least);
-  drift_spread_ = std::max(drift_share * noise, least);
+  drift_spread_ = std::max(drift_.stray() * noise, least);
 
   const double tolerance = std::max(options_.atol.value_or(0), options_.rtol.value_or(0) * level);
   margin_ = std::max(options_.threshold * spread_, tolerance);
   drift_margin_ = std::max(options_.threshold * drift_spread_, tolerance);
-  // After nothing but zeros, every rank in turn would stop the job with its first other value.
-  if (margin_ == 0 && ranks_ > 1) margin_ = drift_margin_ = no_limit;
+  // One rank sees too little of a signal that is often zero. The mean of all is still judged.
+  if (ranks_ > 1 && std::ranges::count(line_.values().last(length), 0.0) > 0) {
+    margin_ = drift_margin_ = no_limit;
+  }
 }
 
 std::optional<EventKind> AdaptiveRule::classify(double value) const {
@@ -94,7 +94,12 @@ Judgement AdaptiveRule::judge(double value) const {
       std::max(score(taken - expected_, spread_), score(drift_.rise_with(taken), drift_spread_));
   judgement.event = classify(taken);
   if (judgement.event == EventKind::level_shift) judgement.age = row_count_;
-  if (judgement.event == EventKind::drift) judgement.age = std::min(drift_.age(), learnt_);
+  if (judgement.event != EventKind::drift) return judgement;
+  judgement.age = std::min(drift_.age(), learnt_);
+  if (taken - expected_ <= margin_) {
+    judgement.expected = worse * drift_.low();
+    judgement.limit = worse * (drift_.low() + drift_margin_);
+  }
   return judgement;
 }
 
@@ -118,7 +123,9 @@ void AdaptiveRule::learn(double value, std::optional<EventKind> event) {
 
   row_count_ = 0;
   errors_.push(std::min(value - expected_, margin_));
-  if (event) return move_to(value - expected_ > margin_ ? value : drift_.average_with(value));
+  if (event)
+    return move_to(value - expected_ > margin_ ? value
+                                               : std::max(drift_.average_with(value), expected_));
   line_.push(value);
   if (learnt_ < 2 * std::int64_t{row_length}) return drift_.reset(value);
   drift_.push(value, expected_, drift_margin_);
@@ -144,13 +151,17 @@ void AdaptiveRule::learn_first(double value) {
   start_from(values);
 }
 
+double AdaptiveRule::largest_error() const {
+  // An outlier counts as an ordinary peak, so that repeated faults cannot push the limit up...
+  if (line_.newest() != 0) return ErrorWindow::normal_peak * errors_.spread();
+  // ...but a signal that rests at zero shows its size in nothing else.
+  return margin_ > 0 ? margin_ : no_limit;
+}
+
 void AdaptiveRule::learn_outlier(double value) {
   if (row_count_ > 0 && (row_[0] > expected_) != (value > expected_)) row_count_ = 0;
   row_[row_count_++] = value;
-  const double distance = std::abs(value - expected_);
-  // Outliers count a little, since they may be the tail of the noise. Without a scale, they give
-  // it.
-  if (row_count_ == 1) errors_.push(margin_ > 0 ? std::min(distance, margin_ / 2) : distance);
+  if (row_count_ == 1) errors_.push(std::min(std::abs(value - expected_), largest_error()));
   if (row_count_ < row_length) return;
 
   // The old spread still holds after a clean step down, as at the start of an epoch.

@@ -39,6 +39,7 @@ class AdaptiveRule {
 
   void learn(double value, std::optional<EventKind> event);
   void learn_first(double value);
+  double largest_error() const;
   void learn_outlier(double value);
   void start_from(Row values);
   void move_to(double level);

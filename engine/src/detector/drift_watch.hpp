@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "detector/saved_fields.hpp"
 #include "support/json.hpp"
@@ -16,15 +17,20 @@ class DriftWatch {
     lap_ = rising_ = 0;
   }
 
+  double low() const { return std::min(low_, earlier_low_); }
   /// The average and the rise, if `value` came next.
   double average_with(double value) const { return average_ + gain * (value - average_); }
-  double rise_with(double value) const {
-    return average_with(value) - std::min(low_, earlier_low_);
-  }
+  double rise_with(double value) const { return average_with(value) - low(); }
   /// How many values ago the rise began, if it was steady: only its last two thirds are counted.
   std::int64_t age() const { return 1 + rising_ + rising_ / 2; }
 
+  /// How far the average strays, as a share of how far one value does. It is further where errors
+  /// tend to keep their sign, as in a smoothed loss or the mean of many ranks.
+  double stray() const { return 0.45 + 2 * std::max(persistence_ - 0.5, 0.0); }
+
   void push(double value, double expected, double allowed_rise) {
+    const bool was_above = std::exchange(above_, value > expected);
+    persistence_ += (static_cast<double>(above_ == was_above) - persistence_) * (0.5 / lap_length);
     rising_ = 3 * rise_with(value) > allowed_rise ? rising_ + 1 : 0;
     average_ = average_with(value);
     // A low counts only where the slower line confirms it.
@@ -37,11 +43,8 @@ class DriftWatch {
   }
 
   Json save() const {
-    return {{"average", average_},
-            {"low", low_},
-            {"earlier_low", earlier_low_},
-            {"lap", lap_},
-            {"rising", rising_}};
+    return {{"average", average_}, {"low", low_},     {"earlier_low", earlier_low_}, {"lap", lap_},
+            {"rising", rising_},   {"above", above_}, {"persistence", persistence_}};
   }
   /// Throws InputError, also for a level whose size is past `largest`.
   void load(const Fields& state, double largest) {
@@ -50,6 +53,8 @@ class DriftWatch {
     earlier_low_ = read_saved_number(state, "earlier_low", -largest, largest);
     lap_ = read_saved_count(state, "lap", lap_length - 1);
     rising_ = read_saved_count(state, "rising");
+    above_ = state.boolean("above");
+    persistence_ = read_saved_number(state, "persistence", 0, 1);
   }
 
  private:
@@ -62,6 +67,9 @@ class DriftWatch {
   double earlier_low_ = 0;
   std::int64_t lap_ = 0;
   std::int64_t rising_ = 0;
+  /// Whether the last value was above the expected one, and how often that repeats.
+  bool above_ = false;
+  double persistence_ = 0.5;
 };
 
 }  // namespace spikeguard

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <numeric>
 #include <span>
 #include <utility>
 
@@ -13,9 +14,7 @@
 namespace spikeguard {
 namespace {
 
-// The largest of 64 normal errors is about 2.5 standard deviations.
 constexpr int errors_per_peak = 64;
-constexpr double normal_peak = 2.5;
 constexpr int fewest_peaks = 3;
 constexpr double young_share = 0.4;
 
@@ -39,7 +38,8 @@ void ErrorWindow::keep(const Block& block) {
     total_.count -= blocks_[0].count;
     std::shift_left(blocks_.begin(), blocks_.begin() + block_count_--, 1);
   }
-  blocks_[block_count_++] = block;
+  blocks_[block_count_] = block;
+  blocks_[block_count_++].log_peak = block.peak > 0 ? std::log(block.peak) : 0;
 }
 
 void ErrorWindow::summarise() {
@@ -49,13 +49,15 @@ void ErrorWindow::summarise() {
   for (const Block& block : std::span(blocks_).first(block_count_)) {
     total_.squares += block.squares;
     // A signal that is mostly constant shows its size only where it moves.
-    if (block.peak > 0) peaks[peak_count++] = block.peak;
+    if (block.peak > 0) peaks[peak_count++] = block.log_peak;
   }
   const int used = std::min(peak_count, fewest_peaks + total_.count / errors_per_peak);
-  if (used < peak_count) std::ranges::sort(peaks, std::greater());
+  if (used < peak_count) {
+    std::nth_element(peaks.begin(), peaks.begin() + used, peaks.begin() + peak_count,
+                     std::greater());
+  }
   // The geometric mean, which one burst cannot carry off.
-  double logarithms = 0;
-  for (const double peak : std::span(peaks).first(used)) logarithms += std::log(peak);
+  const double logarithms = std::accumulate(peaks.begin(), peaks.begin() + used, 0.0);
   total_.peak = used > 0 ? std::exp(logarithms / used) : 0;
 }
 

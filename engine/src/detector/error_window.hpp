@@ -15,6 +15,9 @@ namespace spikeguard {
 /// the last third of a young run and soon forgets its steep start.
 class ErrorWindow {
  public:
+  /// The largest of 64 normal errors, in standard deviations.
+  static constexpr double normal_peak = 2.5;
+
   explicit ErrorWindow(int length) : length_(length) {}
 
   void push(double error);
@@ -34,6 +37,7 @@ class ErrorWindow {
     int count = 0;
     double squares = 0;
     double peak = 0;
+    double log_peak = 0;
   };
 
   void keep(const Block& block);

@@ -26,19 +26,28 @@ class TrendLine {
 
   /// The next value on the line through the newest `length`. A rise is never carried forward.
   double predict(int length) const {
-    static const Values places = Values::LinSpaced(0, capacity - 1);
-    const Eigen::Map<const Eigen::ArrayXd> used(values().last(length).data(), length);
-    const double count = length;
-    const double sum = used.sum();
-    if (length == 1) return sum;
-    const double moment = (used * places.head(length)).sum() - sum * (count - 1) / 2;
-    // The slope, times the distance from the middle of the values to the next one.
-    const double ahead = 6 * moment / (count - 1);
-    return (sum + std::min(ahead, 0.0)) / count;
+    const double* first = values().last(length).data();
+    // The usual length is a constant, so that its sums are unrolled.
+    if (length == capacity) return predict_from(Eigen::Map<const Values>(first));
+    // Eigen orders a sum by the alignment, which the copy keeps the same after a reload.
+    using Fewer = Eigen::Array<double, Eigen::Dynamic, 1, 0, capacity>;
+    return length == 1 ? *first : predict_from(Fewer(Fewer::Map(first, length)));
   }
 
  private:
   using Values = Eigen::Array<double, capacity, 1>;
+
+  template <class Used>
+  static double predict_from(const Used& used) {
+    static const Values places = Values::LinSpaced(0, capacity - 1);
+    const auto count = static_cast<double>(used.size());
+    const double sum = used.sum();
+    const double moment =
+        (used * Used::PlainObject::Map(places.data(), used.size())).sum() - sum * ((count - 1) / 2);
+    // The slope, times the distance from the middle of the values to the next, times their count.
+    const double ahead = moment * (6 / (count - 1));
+    return (sum + std::min(ahead, 0.0)) / count;
+  }
 
   // Each value is stored twice, so that the newest ones always lie side by side.
   Eigen::Array<double, 2 * capacity, 1> ring_ = decltype(ring_)::Zero();
