@@ -173,7 +173,7 @@ struct Reproduction {
 
 /// Runs the batch of the worst rank again on this process, with its weights, buffers and random
 /// numbers. It changes the model, and no file. Throws InputError if there is no such evidence.
-Reproduction reproduce(ModuleRef model, Optimizers optimizers, const LossFunction& loss,
+Reproduction reproduce(ModuleRef model, const Optimizers& optimizers, const LossFunction& loss,
                        const std::filesystem::path& directory, std::int64_t batch);
 
 /// The visible GPU for this place on a host, made the current one; the CPU where there is none.

@@ -88,7 +88,7 @@ void save_evidence(GuardedModel& model, const Incident& incident, std::span<cons
   });
 }
 
-Reproduction reproduce(ModuleRef model, Optimizers optimizers, const LossFunction& loss,
+Reproduction reproduce(ModuleRef model, const Optimizers& optimizers, const LossFunction& loss,
                        const std::filesystem::path& directory, std::int64_t batch) {
   const NamedTensors parameters = named_parameters(*model.module, optimizers);
   const TensorFile file = read_evidence(directory, batch);

@@ -21,7 +21,7 @@ std::optional<ActivationPeak> peak_from_text(std::string_view text) {
   const auto space = text.find(' ');
   if (space == std::string_view::npos) return std::nullopt;
   ActivationPeak peak{.module = std::string(text.substr(space + 1))};
-  std::from_chars(text.data(), text.data() + space, peak.value);
+  std::from_chars(&text.front(), &text[space], peak.value);
   return peak;
 }
 

@@ -62,7 +62,7 @@ class TrainingRun {
 TrainingRun::TrainingRun(ModuleRef model, Optimizers optimizers, Communicator& communicator,
                          const LossFunction& loss, DataSource& training, DataSource* validation,
                          const TrainerOptions& options)
-    : options_(agreed(communicator, options, validation != nullptr)),
+    : options_(options),
       validation_(validation),
       cursor_(training, options.accumulation),
       monitors_(*model.module, options.log.monitors),
@@ -300,6 +300,7 @@ void TrainingRun::end_after_failure(const RankFailure& failure) {
 TrainingSummary train(ModuleRef model, Optimizers optimizers, Communicator& communicator,
                       const LossFunction& loss, DataSource& training, DataSource* validation,
                       const TrainerOptions& options) {
+  require_usable(communicator, options, validation != nullptr);
   return TrainingRun(model, std::move(optimizers), communicator, loss, training, validation,
                      options)
       .run();

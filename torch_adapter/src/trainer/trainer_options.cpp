@@ -4,8 +4,8 @@
 
 namespace spikeguard {
 
-const TrainerOptions& agreed(Communicator& communicator, const TrainerOptions& options,
-                             bool has_validation) {
+void require_usable(Communicator& communicator, const TrainerOptions& options,
+                    bool has_validation) {
   struct Number {
     const char* name;
     std::int64_t value;
@@ -40,7 +40,6 @@ const TrainerOptions& agreed(Communicator& communicator, const TrainerOptions& o
   if (options.schedule && !options.torch.schedulers.empty()) {
     throw InputError("schedule and torch.schedulers would both set the learning rate; give one");
   }
-  return options;
 }
 
 }  // namespace spikeguard

@@ -5,7 +5,6 @@
 namespace spikeguard {
 
 /// Collective. Throws InputError on every rank for an option that is bad, or differs among them.
-const TrainerOptions& agreed(Communicator& communicator, const TrainerOptions& options,
-                             bool has_validation);
+void require_usable(Communicator& communicator, const TrainerOptions& options, bool has_validation);
 
 }  // namespace spikeguard
