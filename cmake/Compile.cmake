@@ -17,6 +17,10 @@ function(spikeguard_target target)
   target_compile_features(${target} PUBLIC cxx_std_20)
   # A parent project's -ffast-math would delete the checks for NaN.
   set(flags -Wall -Wextra -Wno-missing-field-initializers -fno-fast-math)
+  if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # GCC takes the source files of a unity build for headers.
+    list(APPEND flags -Wno-subobject-linkage)
+  endif()
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
   if(SPIKEGUARD_SANITIZE)
     set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)

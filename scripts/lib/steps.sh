@@ -130,6 +130,8 @@ configure() {
 # The arguments for every part of the project but CUDA, which is built if nvcc is there.
 all_parts=(-DSPIKEGUARD_MPI=ON -DSPIKEGUARD_TORCH=ON -DSPIKEGUARD_PYTHON=ON
   -DSPIKEGUARD_BENCHMARKS=ON)
+# In CI, an nvcc that does not work must not leave the kernels out in silence.
+if [ -n "${CI:-}" ] && type -P nvcc >/dev/null; then all_parts+=(-DSPIKEGUARD_CUDA=ON); fi
 
 # compile FOLDER [TARGET...]
 compile() {
