@@ -27,17 +27,31 @@ void write_log(const fs::path& file, int rows) {
   }
 }
 
+class Silenced {
+ public:
+  explicit Silenced(int descriptor) : descriptor_(descriptor), saved_(dup(descriptor)) {
+    const int nowhere = open("/dev/null", O_WRONLY);
+    if (saved_ < 0 || nowhere < 0) throw std::runtime_error("cannot silence the output");
+    dup2(nowhere, descriptor_);
+    close(nowhere);
+  }
+  Silenced(const Silenced&) = delete;
+  Silenced& operator=(const Silenced&) = delete;
+  ~Silenced() {
+    std::fflush(nullptr);
+    dup2(saved_, descriptor_);
+    close(saved_);
+  }
+
+ private:
+  int descriptor_;
+  int saved_;
+};
+
 void replay_log(const fs::path& file) {
-  const int saved_output = dup(STDOUT_FILENO);
-  const int nowhere = open("/dev/null", O_WRONLY);
-  if (saved_output < 0 || nowhere < 0) throw std::runtime_error("cannot silence the output");
-  dup2(nowhere, STDOUT_FILENO);
-  const int status = run_command({"replay", file, "--json"});
-  std::fflush(stdout);
-  dup2(saved_output, STDOUT_FILENO);
-  close(saved_output);
-  close(nowhere);
-  if (status != 0) throw std::runtime_error("the replay failed");
+  const Silenced output(STDOUT_FILENO);
+  const Silenced notes(STDERR_FILENO);
+  if (run_command({"replay", file, "--json"}) != 0) throw std::runtime_error("the replay failed");
 }
 
 constexpr std::int64_t batches_per_skip = 100;
