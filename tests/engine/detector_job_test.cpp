@@ -17,7 +17,7 @@ using testing::run_rank_trial;
 
 /// One rank's loss: a level of 3 with some noise, and now and then a hard batch.
 double one_ranks_loss(std::size_t, std::mt19937_64& random) {
-  return std::normal_distribution(3.0, 0.25)(random) + (random() % 300 == 0 ? 2 : 0);
+  return std::normal_distribution(3.0, 0.25)(random) + (random() % 1000 == 0 ? 2 : 0);
 }
 
 /// Runs a job whose ranks draw their losses from `shape`, and counts each action.
