@@ -52,9 +52,11 @@ HWY_INLINE void load_pair(std::byte* data, Vector<Format>& first, Vector<Format>
     second = hn::BitCast(reals, hn::And(both, hn::Set(words, 0xffff'0000)));
   } else if constexpr (std::is_same_v<Format, Fp16>) {
     const hn::Rebind<hwy::float16_t, decltype(reals)> halves;
-    const auto* from = lanes_at<hwy::float16_t>(data);
-    first = hn::PromoteTo(reals, hn::LoadU(halves, from));
-    second = hn::PromoteTo(reals, hn::LoadU(halves, from + hn::Lanes(reals)));
+    // As integers, since Highway takes a pointer to float16_t to be aligned.
+    const hn::Rebind<std::uint16_t, decltype(reals)> bits;
+    const auto* from = lanes_at<std::uint16_t>(data);
+    first = hn::PromoteTo(reals, hn::BitCast(halves, hn::LoadU(bits, from)));
+    second = hn::PromoteTo(reals, hn::BitCast(halves, hn::LoadU(bits, from + hn::Lanes(reals))));
   } else {
     const auto* from = lanes_at<typename Format::Real>(data);
     first = hn::LoadU(reals, from);
@@ -81,9 +83,10 @@ HWY_INLINE void store_pair(std::byte* data, Vector<Format> first, Vector<Format>
     hn::StoreU(both, hn::RebindToUnsigned<decltype(reals)>(), lanes_at<std::uint32_t>(data));
   } else if constexpr (std::is_same_v<Format, Fp16>) {
     const hn::Rebind<hwy::float16_t, decltype(reals)> halves;
-    auto* to = lanes_at<hwy::float16_t>(data);
-    hn::StoreU(hn::DemoteTo(halves, first), halves, to);
-    hn::StoreU(hn::DemoteTo(halves, second), halves, to + hn::Lanes(reals));
+    const hn::Rebind<std::uint16_t, decltype(reals)> bits;
+    auto* to = lanes_at<std::uint16_t>(data);
+    hn::StoreU(hn::BitCast(bits, hn::DemoteTo(halves, first)), bits, to);
+    hn::StoreU(hn::BitCast(bits, hn::DemoteTo(halves, second)), bits, to + hn::Lanes(reals));
   } else {
     auto* to = lanes_at<typename Format::Real>(data);
     hn::StoreU(first, reals, to);
