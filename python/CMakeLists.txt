@@ -12,8 +12,9 @@ nanobind_add_module(spikeguard_python NB_DOMAIN spikeguard NB_SUPPRESS_WARNINGS 
 spikeguard_glue_target(spikeguard_python)
 target_compile_definitions(spikeguard_python PRIVATE SPIKEGUARD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(spikeguard_python PRIVATE spikeguard_analysis)
-# PyTorch brings its own fmt and nlohmann_json into the process. Ours must not meet them.
-target_link_options(spikeguard_python PRIVATE LINKER:--exclude-libs,ALL)
+# PyTorch brings its own fmt, nlohmann_json and parts of std::filesystem into the process, and its
+# libstdc++ may be older than the compiler's. Ours must not meet them.
+target_link_options(spikeguard_python PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL)
 
 set(package ${PROJECT_BINARY_DIR}/python/spikeguard)
 set_target_properties(spikeguard_python PROPERTIES

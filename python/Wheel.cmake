@@ -8,8 +8,6 @@ foreach(target spikeguard_python spikeguard_command)
   # Unlike a RUNPATH, an RPATH also serves the libraries that these libraries need.
   target_link_options(${target} PRIVATE LINKER:--disable-new-dtags LINKER:--as-needed)
 endforeach()
-# The process may already hold a libstdc++ that is older than the compiler's.
-target_link_options(spikeguard_python PRIVATE -static-libstdc++)
 
 install(TARGETS spikeguard_python COMPONENT python DESTINATION spikeguard)
 install(TARGETS spikeguard_command COMPONENT python DESTINATION spikeguard/_bin)

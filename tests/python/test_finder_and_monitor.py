@@ -56,7 +56,7 @@ class InfiniteGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(_, gradient):
-        return gradient / 0
+        return gradient + math.inf
 
 
 def attention(mask, fill):

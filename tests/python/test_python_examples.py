@@ -58,5 +58,6 @@ def test_distributed_begins_under_torchrun_and_resumes_under_mpirun(tmp_path, mp
     assert len(excluded_in(tmp_path / "run")) == 3
     command = [sys.executable, EXAMPLES / "distributed.py"]
     second = mpirun(2, *command, cwd=tmp_path, timeout=TIME_LIMIT)
+    assert second.returncode == 0, second.stderr
     assert "resuming at step 150" in second.stderr
     assert second.stdout.splitlines()[-1] == first.stdout.splitlines()[-1]

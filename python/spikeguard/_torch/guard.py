@@ -19,6 +19,7 @@ from .checkpoints import Checkpoints
 from .communicators import MpiCommunicator, describe_error, find_communicator
 from .data import Cursor, certain_length, for_another_rank
 from .gradients import Placement
+from .names import unwrapped
 from .session import Number, Session
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class Guard:
         self._stopped = self._holds_batch = self._counts_epochs = False
         if checkpoint_every:
             scalers = [session.scaler.scaler] if session.scaler else []
-            stateful = [model, *optimizers, *self._schedulers, *scalers]
+            stateful = [unwrapped(model), *optimizers, *self._schedulers, *scalers]
             self._checkpoints = Checkpoints(session, self._cursor, stateful)
             self._checkpoints.resume()
         session.buffers.save()

@@ -9,6 +9,14 @@ from torch import nn
 _WRAPPED = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside DDP and torch.compile, whose state does not depend on how it is run."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
 def named_modules(model: nn.Module) -> dict[nn.Module, str]:
     """A wrapper has the name of what it wraps, and a shared module its first name."""
     names: dict[nn.Module, str] = {}

@@ -116,7 +116,7 @@ class SpikeDetection(Callback):
         return {**vars(self), "_rule": self._learnt(), "_communicator": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__ = dict(state)
         self._rule = self._new_rule()
         self._rule.restore(state["_rule"]["last_val"], state["_rule"]["values"])
 
