@@ -1,7 +1,6 @@
 # Everything that builds, tests and lints spikeguard. scripts/setup creates it in .env/conda.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.13
   - pip
@@ -21,11 +20,11 @@ dependencies:
   - re2
   - fmt
   - zlib
-  - nanobind
+  - nanobind=2
   - scikit-build-core
   - numpy
-  - lightning
-  - transformers
+  - lightning=2.6
+  - transformers=5
   - accelerate
   - mpi4py
   - plotly
@@ -35,5 +34,5 @@ dependencies:
   - clang=22 # clang-tidy reads its headers
   - clang-tools=22
   - shellcheck
-  - ruff
-  - mypy
+  - ruff=0.16
+  - mypy=1.20
