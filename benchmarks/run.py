@@ -24,7 +24,8 @@ def commands() -> dict[str, list[str]]:
     callback = [sys.executable, str(HERE / "callback.py")]
     return {
         "scan": [built + "scan"],
-        "verdict": [*two_ranks, built + "verdict"],
+        # Two ranks that poll on one core would measure the scheduler.
+        "verdict": [*two_ranks, "--bind-to", "core", built + "verdict"],
         "callback": callback,
         "callback_gloo": [*callback, "--ranks", "2"],
         "step": [*two_ranks, built + "step"],

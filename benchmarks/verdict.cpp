@@ -26,7 +26,7 @@ int main() try {
     guard.observe(loss.next());
     if (!guard.check().applied) throw std::runtime_error("a healthy batch was not applied");
   };
-  const Paired result = time_paired(verdict, [&] { polled_all_reduce(loss.next()); }, 501, 500);
+  const Paired result = time_paired(verdict, [&] { polled_all_reduce(loss.next()); }, 501, 100);
   if (world.rank() == 0) {
     print_result("verdict_vs_allreduce", std::to_string(world.size()) + " ranks", result);
   }
