@@ -40,6 +40,8 @@ BOOST_AUTO_TEST_CASE(an_open_choice_is_left_to_the_user) {
   BOOST_TEST(says(loss_among("a - loss,b - loss"), "several columns"));
   BOOST_TEST(says(loss_among("loss,loss"), "several columns"));
   BOOST_TEST(says(loss_among("val_loss,accuracy"), "no training loss"));
+  BOOST_TEST(says(loss_among("energy,grad_norm"), "no training loss"));
+  BOOST_TEST(rows_of("step,grad_norm\n1,2.5\n") == "1,,2.5");
   BOOST_TEST(rows_of("step,loss,train_loss\n1,2.5,2.5\n") == "1,2.5,");
 }
 

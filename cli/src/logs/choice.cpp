@@ -190,12 +190,21 @@ class Chooser {
                      list(names));
   }
 
-  NameId find_unnamed_loss() const {
+  // Beside any other value, the loss may be there under a name that is not known.
+  bool has_only_a_norm() const {
+    const auto is_norm = [&](NameId name) { return meaning(name).grad_norm > 0; };
+    return format_ != Format::console && std::ranges::any_of(seen_, is_norm) &&
+           std::ranges::all_of(
+               seen_, [&](NameId name) { return is_norm(name) || meaning(name).places(); });
+  }
+
+  std::optional<NameId> find_unnamed_loss() const {
     fail_on_text([&](NameId name) { return meaning(name).training_loss() && count(name) == 0; });
     NameIds names = seen_;
     std::erase_if(
         names, [&](NameId name) { return !meaning(name).anonymous || meaning(name).held_out(); });
     if (format_ != Format::console && names.size() == 1) return names[0];
+    if (has_only_a_norm()) return std::nullopt;
     if (format_ == Format::pattern && seen_.empty()) {
       throw InputError("--pattern finds no number in any line");
     }
