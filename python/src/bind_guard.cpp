@@ -95,6 +95,7 @@ void bind_options(nb::module_& module) {
       .def("signals",
            [](const GuardOptions& self) {
              std::vector<std::string> names;
+             names.reserve(self.signals.size());
              for (const auto& [name, signal] : self.signals) names.push_back(name);
              return names;
            })
