@@ -92,10 +92,11 @@ def test_a_long_wait_leaves_the_core_to_others(mpirun, program):
 
 
 def test_an_mpi_that_the_program_started_is_left_to_it(mpirun, program):
-    job = mpirun(2, program, "own-mpi")
+    # A shell holds back each exit code, or the launcher would kill the slower rank.
+    job = mpirun(2, "sh", "-c", '"$0" own-mpi; echo "exit $?"', program)
     assert job.stdout.count("finalized by the program") == 2
     assert "caught: sum was called after MPI_Finalize" in job.stderr
-    assert job.returncode == 7
+    assert job.stdout.count("exit 7") == 2
 
 
 def test_no_launcher_is_needed(program):
