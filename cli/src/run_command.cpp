@@ -198,7 +198,7 @@ int parse_and_run(std::vector<std::string> arguments) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
     const std::vector<CLI::App*> used = app.get_subcommands();
-    throw InputError(std::string(error.what()) + "\nSee `spikeguard " +
+    throw InputError(without_program(error.what(), app.get_name()) + "\nSee `spikeguard " +
                      (used.empty() ? "" : used.front()->get_name() + " ") + "--help`.");
   }
   if (chosen) return chosen();

@@ -126,6 +126,7 @@ def test_one_bad_range_adds_none(word):
 
 def test_exclude_needs_something_to_exclude():
     assert "RANGE" in refusal("exclude", "run")
+    assert "PATH comes first" in refusal("exclude", "120", "130")
 
 
 @pytest.mark.parametrize(

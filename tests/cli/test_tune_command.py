@@ -74,6 +74,12 @@ def test_bad_steps_are_suggested_then_caught_and_not_counted():
     assert tuning["replayed_alarms"] == 0
 
 
+def test_gross_loss_spikes_are_not_tuned_away():
+    write_log("log.csv", curve(3000, {1000: 10, 2000: 20}))
+    assert "step 2000 stands far out" in prose(spikeguard("tune", "log.csv", *FEW).stdout)
+    assert flagged_rows("log.csv") == {1000, 2000}
+
+
 def test_a_fault_that_cannot_be_caught_is_reported():
     write_log("log.csv", curve(3000, {1000: -0.3}))
     assert "step 1000 is missed" in prose(spikeguard("tune", "log.csv", "--bad", "1000").stdout)

@@ -63,20 +63,26 @@ void lay_out_settings(SignalTuning& signal, const TuneRequest& request,
   }
 }
 
-// In a few hundred steps, a lone spike far past the limit is much more likely a fault than a
-// sample of the false alarms. Tuning it away would switch the guard off.
+// A rare spike far past the limit is much more likely a fault than a sample of the false alarms,
+// and tuning it away would switch the guard off. The longer the log, the farther it has to be; and
+// healthy gradient norms reach any height, given time.
 void presume_faults(std::span<const Series> logs, std::span<const Replay> before,
                     KnownFaults& faults, Tuning& tuning) {
-  constexpr std::size_t short_log = 1000;
-  constexpr std::size_t most_presumed = 2;
-  constexpr double plain_severity = 1.5;
-  if (tuning.rows >= short_log) return;
+  const bool is_short = tuning.rows < 1000;
+  const std::size_t most_presumed = 2 + (tuning.rows / 1000);
+  const auto is_plain = [&](const Event& event) {
+    return is_short ? severity(event) >= 1.5 : severity(event) >= 8 && event.signal == "loss";
+  };
   std::vector<BadSteps> plain;
   for (std::size_t log = 0; log < logs.size(); ++log) {
-    for (const Incident& incident : before[log].incidents) {
-      const LoggedEvent& worst = before[log].events[incident.worst];
-      if (faults.is_healthy(log, worst.row) && severity(worst.event) >= plain_severity) {
-        plain.push_back({log, steps_of(incident, before[log])});
+    const Replay& replayed = before[log];
+    for (const Incident& incident : replayed.incidents) {
+      const auto events =
+          std::span(replayed.events).subspan(incident.first, incident.last - incident.first + 1);
+      if (std::ranges::any_of(events, [&](const LoggedEvent& logged) {
+            return faults.is_healthy(log, logged.row) && is_plain(logged.event);
+          })) {
+        plain.push_back({log, steps_of(incident, replayed)});
       }
     }
   }
@@ -84,7 +90,7 @@ void presume_faults(std::span<const Series> logs, std::span<const Replay> before
   for (const BadSteps& bad : plain) {
     faults.add(bad);
     tuning.warnings.push_back(
-        fmt::format("The spike at {} stands far out of a short log, and is taken for a real fault.",
+        fmt::format("The event at {} stands far out of the log, and is taken for a real fault.",
                     name_steps(bad, logs)));
   }
 }

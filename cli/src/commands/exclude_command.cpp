@@ -18,6 +18,11 @@ std::filesystem::path file_to_extend(const std::filesystem::path& path) {
   if (path.empty()) throw InputError("PATH is empty");
   std::error_code ignored;
   if (std::filesystem::exists(path, ignored)) return exclusion_path(path);
+  if (path.string().find_first_not_of("0123456789-,") == std::string::npos) {
+    throw InputError(fmt::format(
+        "{0} looks like a RANGE, but PATH comes first; for a new folder of that name, write ./{0}",
+        path.string()));
+  }
   return path.extension().string().starts_with(".json") ? path : path / exclusion_file_name;
 }
 
