@@ -24,6 +24,7 @@ configure_file(train/licence_text.hpp.in licence_text.hpp @ONLY)
 add_library(spikeguard_train_parts OBJECT
   train/drills.cpp train/main.cpp train/progress.cpp train/settings.cpp train/text.cpp)
 spikeguard_glue_target(spikeguard_train_parts)
+target_compile_definitions(spikeguard_train_parts PRIVATE SPIKEGUARD_VERSION="${PROJECT_VERSION}")
 target_include_directories(spikeguard_train_parts PRIVATE
   ${CMAKE_CURRENT_BINARY_DIR} ${PROJECT_SOURCE_DIR}/torch_adapter/include)
 target_link_libraries(spikeguard_train_parts PUBLIC

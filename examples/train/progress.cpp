@@ -1,5 +1,6 @@
 #include "progress.hpp"
 
+#include <cmath>
 #include <cstdio>
 
 #include <fmt/format.h>
@@ -18,6 +19,13 @@ void print_line(const std::string& line) {
   std::puts(line.c_str());
   std::fflush(stdout);
 }
+
+std::filesystem::path summary_path(const Settings& settings) {
+  return std::filesystem::path(settings.out) / "summary.json";
+}
+
+// A NaN would print with its sign, which means nothing.
+double shown(double value) { return std::isnan(value) ? std::abs(value) : value; }
 
 Json summary_json(const Outcome& outcome) {
   const auto& [batch, step, epoch, batch_in_epoch] = outcome.position;
@@ -42,13 +50,17 @@ void print_step(const Settings& settings, std::int64_t step, const spikeguard::V
   if (settings.print_every == 0) return;
   if (step != 1 && step % settings.print_every != 0 && !val_loss) return;
   print_line(fmt::format("step {}/{}  batch {}  loss {:.4f}  grad_norm {:.3f}  lr {:.2e}{}", step,
-                         settings.steps, verdict.batch, verdict.loss, verdict.grad_norm,
+                         settings.steps, verdict.batch, shown(verdict.loss), verdict.grad_norm,
                          learning_rate,
-                         val_loss ? fmt::format("  val_loss {:.4f}", *val_loss) : ""));
+                         val_loss ? fmt::format("  val_loss {:.4f}", shown(*val_loss)) : ""));
+}
+
+void remove_summary(const Settings& settings) {
+  spikeguard::real_files().remove(summary_path(settings));
 }
 
 void sum_up(const Settings& settings, const Outcome& outcome) {
-  spikeguard::real_files().replace(std::filesystem::path(settings.out) / "summary.json",
+  spikeguard::real_files().replace(summary_path(settings),
                                    spikeguard::dump_json(summary_json(outcome), 2) + "\n");
   const spikeguard::Position& position = outcome.position;
   if (outcome.stop != spikeguard::Stop::none) {
@@ -58,7 +70,7 @@ void sum_up(const Settings& settings, const Outcome& outcome) {
   }
   std::string line = fmt::format("done: steps {}, skipped {}, rollbacks {}", position.step,
                                  position.batch - position.step, outcome.rollbacks);
-  if (outcome.val_loss) line += fmt::format(", val_loss {:.4f}", *outcome.val_loss);
+  if (outcome.val_loss) line += fmt::format(", val_loss {:.4f}", shown(*outcome.val_loss));
   if (const auto& peak = outcome.largest_activation) {
     line += fmt::format(", largest activation {:.4g} at {}", peak->value,
                         spikeguard::printable(peak->module));

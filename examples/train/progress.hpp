@@ -25,6 +25,7 @@ struct Outcome {
 
 void print_step(const Settings& settings, std::int64_t step, const spikeguard::Verdict& verdict,
                 double learning_rate, std::optional<double> val_loss);
+void remove_summary(const Settings& settings);
 /// Writes summary.json, and prints the same in a line.
 void sum_up(const Settings& settings, const Outcome& outcome);
 void print_reproduction(const std::string& recorded, int rank, std::span<const double> losses,

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 #include <CLI/CLI.hpp>
 
+#include "flags/exit_code.hpp"
 #include "support/json.hpp"
 
 namespace example {
@@ -44,7 +45,8 @@ void add_flags(CLI::App& app, Settings& s) {
   run.add("--keep-checkpoints", s.keep_checkpoints, "N", "How many of the newest to keep");
   run.add("--excluded", s.excluded, "FILE", "Take over another run's excluded batches");
   run.add("--no-guard", s.no_guard, "Judge nothing. Batches on record are still left out");
-  run.add("--lookback", s.lookback, "N", "Earlier batches that a raise or rollback also excludes");
+  run.add("--lookback", s.lookback, "N",
+          "Earlier batches that a raise (default 0) or a rollback (default 8) also excludes");
   run.add("--rollback-lr-scale", s.rollback_lr_scale, "X",
           "Multiply the learning rate by this for a while after a rollback");
   run.add("--deadline", s.deadline, "SECONDS", "How long to wait for a stalled rank; 0: for ever");
@@ -108,13 +110,16 @@ Settings parse_settings(int argc, const char* const* argv) {
   CLI::App app("Trains a small byte-level transformer under the guard, alone or under mpirun.",
                "spikeguard-train");
   app.footer("Exit codes: 0 done, 1 failure, 2 bad usage or input, 3 stopped by the guard.");
+  app.set_version_flag("--version", "spikeguard-train " SPIKEGUARD_VERSION "\n");
   add_flags(app, settings);
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {
     return {.help = app.help()};
+  } catch (const CLI::CallForVersion& version) {
+    return {.help = version.what()};
   } catch (const CLI::ParseError& error) {
-    throw InputError(fmt::format("{} (see --help)", error.what()));
+    throw InputError(spikeguard::without_program(error.what(), app.get_name()) + " (see --help)");
   }
   if (!settings.reproduce && app.count("--steps") == 0) {
     throw InputError("--steps is required (see --help)");

@@ -48,7 +48,7 @@ struct Settings {
   bool save_evidence = false;
   std::optional<std::int64_t> reproduce;
 
-  /// Set instead of the others by `--help`.
+  /// Set instead of the others by `--help` and `--version`.
   std::string help;
 };
 

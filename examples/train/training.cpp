@@ -32,10 +32,6 @@ struct Learner {
     return model;
   }
 
-  spikeguard::LossFunction loss() {
-    return [this](const spikeguard::MicroBatch& batch) { return objective.loss(batch); };
-  }
-
   ByteTransformer model;
   torch::optim::AdamW optimizer;
   Objective objective;
@@ -103,8 +99,16 @@ void run_training(const Settings& settings, spikeguard::Communicator& communicat
     };
   }
 
+  // At the first batch the folder is this run's, and an earlier summary is no longer true.
+  bool summary_is_stale = communicator.rank() == 0;
+  const auto loss = [&](const spikeguard::MicroBatch& batch) {
+    if (own.model->is_training() && std::exchange(summary_is_stale, false))
+      remove_summary(settings);
+    return own.objective.loss(batch);
+  };
+
   const spikeguard::TrainingSummary summary = spikeguard::train(
-      own.model, own.optimizer, communicator, own.loss(), training, &validation, options);
+      own.model, own.optimizer, communicator, loss, training, &validation, options);
   spikeguard::on_rank_zero(communicator, [&] {
     sum_up(settings, {.position = summary.position,
                       .stop = summary.stop,
@@ -119,8 +123,11 @@ void run_training(const Settings& settings, spikeguard::Communicator& communicat
 
 void run_reproduction(const Settings& settings) {
   Learner learner(settings, spikeguard::device_for(0));
+  const auto loss = [&](const spikeguard::MicroBatch& batch) {
+    return learner.objective.loss(batch);
+  };
   const spikeguard::Reproduction result = spikeguard::reproduce(
-      learner.model, learner.optimizer, learner.loss(), settings.out, settings.reproduce.value());
+      learner.model, learner.optimizer, loss, settings.out, settings.reproduce.value());
   print_reproduction(result.recorded, result.rank, result.losses, result.finding);
 }
 

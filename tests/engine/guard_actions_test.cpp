@@ -181,6 +181,15 @@ BOOST_AUTO_TEST_CASE(a_lasting_level_is_noticed_and_then_accepted) {
   BOOST_TEST(late_events == 0);
 }
 
+BOOST_AUTO_TEST_CASE(a_forgotten_backward_pass_is_pointed_out_once) {
+  SingleProcess alone;
+  std::string reports;
+  Guard guard(alone, quietly({}, &reports));
+  PlainGradients none(alone, {{}});
+  for (int batch = 0; batch < 30; ++batch) check_loss(guard, 2, &none);
+  BOOST_TEST((reports.starts_with("10 steps had no") && std::ranges::count(reports, '\n') == 1));
+}
+
 BOOST_AUTO_TEST_CASE(switched_off_it_still_averages_and_clips) {
   run_ranks(2, [](Communicator& communicator) {
     Guard guard(communicator, quietly({.max_grad_norm = 1, .enabled = false}));

@@ -186,6 +186,32 @@ BOOST_AUTO_TEST_CASE(a_level_that_outlasts_a_rollback_is_accepted) {
   BOOST_TEST((says(run, "attempt 1") && !says(run, "attempt 2") && says(run, "from the data")));
 }
 
+BOOST_AUTO_TEST_CASE(damage_right_after_a_rollback_is_not_blamed_on_the_data) {
+  for (const std::int64_t last_bad : {55, 999}) {
+    const ScratchFolder folder;
+    ToyRun run{.options = {.directory = folder.path(), .rollback = {.lookback = 0}}};
+    run.trouble = [=](std::int64_t, int, const Trained& model) {
+      const auto bad = std::ranges::lower_bound(model, 50);
+      return bad != model.end() && *bad <= last_bad ? 30 : 0;
+    };
+    if (last_bad == 999) {
+      BOOST_TEST(throws_saying<TrainingSpikeException>("max_attempts", [&] { run.run(); }));
+    } else {
+      BOOST_TEST((run.run() && run.trouble(0, 0, run.trained) == 0));
+    }
+    BOOST_TEST((says(run, "attempt 2") && !says(run, "from the data")));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_staircase_of_levels_in_the_data_never_raises) {
+  const ScratchFolder folder;
+  ToyRun run{.options = {.directory = folder.path(), .budget = {.share = 1}}};
+  run.trouble = [](std::int64_t batch, int, const Trained&) {
+    return std::pow(4, std::clamp<std::int64_t>((batch - 32) / 18, 0, 6));
+  };
+  BOOST_TEST((run.run() && says(run, "from the data")));
+}
+
 BOOST_AUTO_TEST_CASE(trouble_that_keeps_returning_tries_older_checkpoints_and_then_stops) {
   const ScratchFolder folder;
   ToyRun run{.options = {.directory = folder.path(), .rollback = {.lookback = 1}}};

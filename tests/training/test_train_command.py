@@ -43,6 +43,12 @@ def test_a_raise_is_recorded_and_the_restart_equals_a_run_from_scratch(train, tm
     train(*flags)
     assert outcome(tmp_path / "run") == finished
 
+    longer = train(
+        "--steps", 99, "--on-spike", "raise", "--inject", "nan-loss@95", "--window", 99, code=3
+    )
+    assert "options differ" in longer.stderr
+    assert not (tmp_path / "run/summary.json").exists()
+
 
 def test_the_guard_is_invisible_on_a_healthy_run_and_after_a_transient_fault(train, tmp_path):
     train("--steps", 40, "--no-guard", out="plain")
@@ -95,6 +101,7 @@ def test_a_run_that_can_only_skip_ends_in_an_error(train):
     ("flags", "words"),
     [
         (["--window", "0"], "window is 0"),
+        (["--on-spike", "rollback", "--checkpoint-every", "0"], "needs checkpoints"),
         (["--windwo", "5"], "--windwo"),
         (["--inject", "garbage@3:2"], "the last rank of this job is 1"),
         (["--data", "absent.txt"], "absent.txt cannot be opened"),

@@ -58,9 +58,12 @@ bool take_scaler_overflow(Verdict& verdict, const Hearing& hearing) {
 }
 
 std::string describe_rollback(const Rollback& rollback) {
-  std::string text = fmt::format(
-      "rollback, attempt {}: back to the checkpoint at batch {}, and batches {}-{} are excluded",
-      rollback.attempt, rollback.to_batch, rollback.excluded.first, rollback.excluded.last);
+  const auto [first, last] = rollback.excluded;
+  std::string text =
+      fmt::format("rollback, attempt {}: back to the checkpoint at batch {}, and {} excluded",
+                  rollback.attempt, rollback.to_batch,
+                  first == last ? fmt::format("batch {} is", last)
+                                : fmt::format("batches {}-{} are", first, last));
   if (rollback.lr_batches > 0) {
     text += fmt::format("; the learning rate is multiplied by {:g} for the next {} batches",
                         rollback.lr_scale, rollback.lr_batches);
@@ -171,6 +174,9 @@ Verdict Guard::Impl::check(const Attempt& attempt) {
   policy.settle(verdict);
   if (verdict.applied) {
     board.learn();
+    if (verdict.grad_norm == 0 && ++steps_without_gradient_ == 10 && options.enabled) {
+      tell("10 steps had no gradient at all; does backward reach the optimizer's parameters?");
+    }
     // An optimizer can turn an element that was set to 0 into 0/0.
     doubts_weights = verdict.action == Action::zero;
   } else {
@@ -238,6 +244,16 @@ void Guard::Impl::announce(const Verdict& verdict) {
   for (const Event& event : verdict.events) {
     const auto suspicion = suspects_.count(event);
     if (suspicion && communicator.size() > 1) tell(*suspicion);
+  }
+  for (const Event& event : verdict.events) {
+    if (event.kind != EventKind::level_shift || event.signal != loss_name || !verdict.applied ||
+        !restore_points.empty() || options.loss.on_level_shift) {
+      continue;
+    }
+    tell(
+        fmt::format("there is no checkpoint to roll back to; if this level is damage, exclude the "
+                    "last batches trained before batch {} and restart",
+                    event.since_batch));
   }
   if (verdict.rollback) tell(describe_rollback(*verdict.rollback));
   if (!verdict.reason.empty()) tell(verdict.reason);

@@ -49,6 +49,7 @@ class Guard::Impl {
   void advance(Verdict& verdict, const Hearing& hearing);
 
   Suspects suspects_;
+  std::int64_t steps_without_gradient_ = 0;
 };
 
 /// What the engine's other parts and its tests may do with a Guard.

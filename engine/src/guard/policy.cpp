@@ -37,7 +37,7 @@ void Policy::decide(Verdict& verdict, const History& history) const {
     event.action = wanted_action(event, history);
     if (event.action == Action::rollback) {
       const RollbackPlan plan = plan_rollback(event, options_->rollback, history);
-      const bool optional = event.kind == EventKind::level_shift &&
+      const bool optional = event.kind == EventKind::level_shift && !plan.is_damage &&
                             (plan.level_stayed || !options_of(event.signal).on_level_shift);
       if (!plan.rollback) {
         event.action = optional ? Action::observe : Action::raise;
@@ -100,15 +100,6 @@ void Policy::load(const Fields& state) {
 
 const Event& deciding_event(const Verdict& verdict) {
   return *std::ranges::max_element(verdict.events, {}, &Event::action);
-}
-
-bool asks_for_rollback(const GuardOptions& options) {
-  return options.on_non_finite_gradient == Action::rollback ||
-         std::ranges::any_of(signals_of(options), [](const Signal& signal) {
-           const SignalOptions& actions = signal.options;
-           return actions.on_spike == Action::rollback || actions.on_drift == Action::rollback ||
-                  actions.on_level_shift == Action::rollback;
-         });
 }
 
 }  // namespace spikeguard

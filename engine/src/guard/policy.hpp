@@ -47,7 +47,4 @@ class Policy {
 /// The first event with the verdict's action.
 const Event& deciding_event(const Verdict& verdict);
 
-/// Whether any signal or policy names `rollback`.
-bool asks_for_rollback(const GuardOptions& options);
-
 }  // namespace spikeguard

@@ -13,6 +13,8 @@ struct RollbackPlan {
   std::string why_not;
   /// A rollback did not remove this level, so it belongs to the data and is no damage.
   bool level_stayed = false;
+  /// Every rollback removed this level, and it came back. It must not be accepted.
+  bool is_damage = false;
 };
 
 /// Where to go back to and what to exclude. It follows from the record alone, so the attempts are

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <string>
 #include <string_view>
@@ -32,6 +33,16 @@ inline std::vector<Signal> signals_of(const GuardOptions& options) {
     signals.push_back({name, "signals." + name + ".", signal});
   }
   return signals;
+}
+
+/// Whether any signal or policy names `rollback`.
+inline bool asks_for_rollback(const GuardOptions& options) {
+  return options.on_non_finite_gradient == Action::rollback ||
+         std::ranges::any_of(signals_of(options), [](const Signal& signal) {
+           const SignalOptions& actions = signal.options;
+           return actions.on_spike == Action::rollback || actions.on_drift == Action::rollback ||
+                  actions.on_level_shift == Action::rollback;
+         });
 }
 
 }  // namespace spikeguard

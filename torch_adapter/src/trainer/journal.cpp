@@ -5,6 +5,7 @@
 
 #include "guard/collective.hpp"
 #include "guard/options_file.hpp"
+#include "guard/report.hpp"
 
 namespace spikeguard {
 namespace {
@@ -26,7 +27,13 @@ Journal::Journal(GuardedModel& model, const LogOptions& options)
   const GuardOptions& guard = model.engine.options();
   if (guard.directory.empty()) return;
   on_rank_zero(model.communicator, [&] {
-    real_files().replace(guard.directory / "options.json", options_file_text(guard));
+    const std::filesystem::path file = guard.directory / "options.json";
+    const std::string text = options_file_text(guard);
+    if (std::filesystem::exists(file) && real_files().read(file) != text) {
+      report(model.communicator, guard,
+             "the guard's options differ from those of the last start; the new ones apply");
+    }
+    real_files().replace(file, text);
     log_.emplace(guard.directory, model.engine.position().batch, options.tensorboard);
     return std::string();
   });

@@ -1,6 +1,7 @@
 #include "trainer/trainer_options.hpp"
 
 #include "guard/collective.hpp"
+#include "guard/signals.hpp"
 
 namespace spikeguard {
 
@@ -37,6 +38,11 @@ void require_usable(Communicator& communicator, const TrainerOptions& options,
   if (options.debug.keep_evidence > 0 && options.guard.directory.empty()) {
     throw InputError("debug.keep_evidence needs the option guard.directory");
   }
+  on_every_rank(communicator, [&] {
+    if (asks_for_rollback(options.guard) && options.torch.checkpoint_every == 0) {
+      throw InputError("the action rollback needs checkpoints, but checkpoint_every is 0");
+    }
+  });
   if (options.schedule && !options.torch.schedulers.empty()) {
     throw InputError("schedule and torch.schedulers would both set the learning rate; give one");
   }
