@@ -26,16 +26,18 @@ bool says(const ToyRun& run, const std::string& words) {
   return run.reports.find(words) != std::string::npos;
 }
 
+int below(int bound, std::mt19937& random) { return static_cast<int>(random() % bound); }
+
 // Spikes and NaNs on single ranks, an update that spoils the model, and a change of data.
 auto random_trouble(unsigned seed) {
   std::mt19937 random(seed);
   std::map<std::pair<std::int64_t, int>, double> faults;
   for (int i = 0; i < 6; ++i) {
-    const std::int64_t batch = 10 + (random() % 90);
-    faults[{batch, static_cast<int>(random() % 2)}] = i % 2 == 0 ? not_a_number : 5;
+    const std::int64_t batch = 10 + below(90, random);
+    faults[{batch, below(2, random)}] = i % 2 == 0 ? not_a_number : 5;
   }
-  const std::int64_t spoils = 30 + (random() % 30);
-  const std::int64_t changes = 60 + (random() % 60);
+  const std::int64_t spoils = 30 + below(30, random);
+  const std::int64_t changes = 60 + below(60, random);
   return [=](std::int64_t batch, int rank, const Trained& model) {
     const auto fault = faults.find({batch, rank});
     return (fault == faults.end() ? 0 : fault->second) + (has_trained(model, spoils) ? 4 : 0) +
@@ -59,7 +61,7 @@ BOOST_AUTO_TEST_CASE(any_restart_ends_as_the_unbroken_run_and_adds_nothing) {
 
     ToyRun broken = make("broken");
     std::mt19937 random(seed);
-    for (std::int64_t batch = 0; batch < 100; batch += 1 + (random() % 20)) {
+    for (std::int64_t batch = 0; batch < 100; batch += 1 + below(20, random)) {
       broken.dies_at = batch;
       broken.run();
     }

@@ -9,10 +9,8 @@ target_compile_definitions(logs_tests PRIVATE
 target_link_libraries(logs_tests PRIVATE spikeguard_logs spikeguard_test_main ZLIB::ZLIB)
 add_test(NAME logs COMMAND logs_tests)
 
-# scripts/fuzz-logs gives the compiler flags that this needs.
-if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
-  add_executable(logs_fuzzer EXCLUDE_FROM_ALL fuzzer.cpp)
-  spikeguard_target(logs_fuzzer)
-  target_include_directories(logs_fuzzer PRIVATE ..)
-  target_link_libraries(logs_fuzzer PRIVATE spikeguard_logs -fsanitize=fuzzer)
-endif()
+# Only scripts/fuzz-logs builds this, with Clang and the flags that it needs.
+add_executable(logs_fuzzer EXCLUDE_FROM_ALL fuzzer.cpp)
+spikeguard_target(logs_fuzzer)
+target_include_directories(logs_fuzzer PRIVATE ..)
+target_link_libraries(logs_fuzzer PRIVATE spikeguard_logs -fsanitize=fuzzer)

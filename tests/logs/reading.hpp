@@ -19,10 +19,10 @@ namespace spikeguard::logs::test {
 using spikeguard::test::ScratchFolder;
 
 /// What every file in samples/ holds. TensorBoard's own writer made the two event files.
-inline const std::string sample_rows = "10,4.5,1.5 20,4.25,2.5 30,nan,0.5 40,3.75,";
+inline constexpr std::string_view sample_rows = "10,4.5,1.5 20,4.25,2.5 30,nan,0.5 40,3.75,";
 
 inline void write_file(const std::filesystem::path& path, const std::string& bytes,
-                       std::ios::openmode mode = {}) {
+                       std::ios::openmode mode = std::ios::out) {
   std::filesystem::create_directories(path.parent_path());
   std::ofstream(path, std::ios::binary | mode) << bytes;
 }

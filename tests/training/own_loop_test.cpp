@@ -15,7 +15,7 @@ using namespace spikeguard;
 using namespace spikeguard::test;
 
 constexpr int epoch_count = 3;
-constexpr int batches_per_epoch = 7;
+constexpr std::int64_t batches_per_epoch = 7;
 constexpr double max_norm = 0.5;
 
 // A stock, shuffling loader of 13 micro-batches, so that an epoch's last batch is short.
