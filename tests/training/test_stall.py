@@ -6,8 +6,8 @@ from run_folder import small
 from soak import Job
 
 
-def start_long_run(folder):
-    job = Job(folder, small("--steps", 10**6, "--deadline", 3, "--print-every", 1))
+def start_long_run(folder, *flags):
+    job = Job(folder, small("--steps", 10**6, "--print-every", 1, *flags))
     job.wait_for_output()
     return job
 
@@ -21,7 +21,7 @@ def process_of_rank(job, rank):
 
 
 def test_a_stalled_rank_is_named_at_the_deadline(tmp_path):
-    with start_long_run(tmp_path / "run") as job:
+    with start_long_run(tmp_path / "run", "--deadline", 5) as job:
         os.kill(process_of_rank(job, 1), signal.SIGSTOP)
         deadline = time.monotonic() + 60
         while "rank 1" not in job.log.read_text() and time.monotonic() < deadline:
