@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,9 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def pytest_configure():
+    # Lightning starts MPI to look for a launcher. Open MPI 4 then leaves variables in the
+    # environment, under which no later mpirun from this process starts.
+    sys.modules["mpi4py.MPI"] = None
     for line in (ROOT / "scripts/lib/one_host.env").read_text().splitlines():
         if not line.startswith("#"):
             os.environ.setdefault(*line.split("=", 1))
