@@ -85,8 +85,6 @@ class Monitors {
 
   /// The largest peak of all reports.
   const std::optional<ActivationPeak>& largest() const;
-  /// Carries it over from a checkpoint.
-  void set_largest(std::optional<ActivationPeak> peak);
 
  private:
   class Impl;

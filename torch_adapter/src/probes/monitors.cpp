@@ -132,6 +132,4 @@ MonitorReport Monitors::report() {
 
 const std::optional<ActivationPeak>& Monitors::largest() const { return impl_->largest; }
 
-void Monitors::set_largest(std::optional<ActivationPeak> peak) { impl_->largest = std::move(peak); }
-
 }  // namespace spikeguard
