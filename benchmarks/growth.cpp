@@ -6,8 +6,8 @@
 #include <fstream>
 #include <stdexcept>
 
-#include "exclusions/exclusion_file.hpp"
 #include "paired.hpp"
+#include "record/exclusion_file.hpp"
 #include "run_command.hpp"
 #include "spikeguard/guard.hpp"
 #include "support/scratch_folder.hpp"

@@ -9,8 +9,8 @@
 
 #include <fmt/format.h>
 
+#include "analysis/log_reader.hpp"
 #include "flags/exit_code.hpp"
-#include "logs/log_reader.hpp"
 #include "spikeguard/errors.hpp"
 #include "support/rank_trial.hpp"
 

@@ -1,7 +1,5 @@
 find_package(CLI11 REQUIRED)
 
-add_subdirectory(src/logs)
-
 # The guard's flags and the exit codes, which spikeguard-train shares.
 file(GLOB sources CONFIGURE_DEPENDS src/flags/*.cpp)
 add_library(spikeguard_flags STATIC ${sources})
@@ -9,20 +7,10 @@ spikeguard_glue_target(spikeguard_flags)
 target_include_directories(spikeguard_flags PUBLIC src)
 target_link_libraries(spikeguard_flags PUBLIC spikeguard_engine CLI11::CLI11 PRIVATE spikeguard_internals)
 
-# Replay and tune on series in memory, which the Python package shares.
-file(GLOB sources CONFIGURE_DEPENDS src/analysis/*.cpp)
-add_library(spikeguard_analysis STATIC ${sources})
-spikeguard_target(spikeguard_analysis)
-target_include_directories(spikeguard_analysis PUBLIC src)
-target_link_libraries(spikeguard_analysis PUBLIC spikeguard_internals)
-
 # The whole command, behind run_command.hpp.
-file(GLOB sources CONFIGURE_DEPENDS src/commands/*.cpp src/report/*.cpp src/terminal/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/assets\\.cpp$")
-include(src/report/Report.cmake)
-spikeguard_embed_report(spikeguard_assets)
+file(GLOB sources CONFIGURE_DEPENDS src/commands/*.cpp src/terminal/*.cpp)
 add_library(spikeguard_commands STATIC
-  src/run_command.cpp ${sources} $<TARGET_OBJECTS:spikeguard_assets>)
+  src/run_command.cpp ${sources})
 spikeguard_glue_target(spikeguard_commands)
 set_target_properties(spikeguard_commands PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 # CLI11 is slow to compile, and slower to optimize.

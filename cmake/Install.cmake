@@ -8,7 +8,7 @@ function(spikeguard_install_library component folder)
   install(TARGETS spikeguard_${component} EXPORT spikeguard-${component}
     INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
   install(EXPORT spikeguard-${component} NAMESPACE spikeguard:: DESTINATION ${package_folder})
-  install(DIRECTORY ${folder}/include/ TYPE INCLUDE)
+  install(DIRECTORY ${folder}/include/ TYPE INCLUDE PATTERN detail EXCLUDE)
 endfunction()
 
 spikeguard_install_library(engine engine)

@@ -4,8 +4,8 @@ find_package(nlohmann_json 3.11 REQUIRED)
 find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS
-  src/detector/*.cpp src/exclusions/*.cpp src/guard/*.cpp src/storage/*.cpp src/support/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/src/scan/[^/]+$")
 add_library(spikeguard_engine STATIC ${sources})
 add_library(spikeguard::engine ALIAS spikeguard_engine)
 spikeguard_target(spikeguard_engine)
@@ -18,8 +18,12 @@ target_link_libraries(spikeguard_engine PRIVATE
 
 include(src/scan/Scan.cmake)
 
-# The engine with its private headers, for the command, the binding, tests and benchmarks.
+# The engine with what spikeguard/detail/ needs, for the other parts of this project.
+add_library(spikeguard_detail INTERFACE)
+target_link_libraries(spikeguard_detail INTERFACE
+  spikeguard_engine nlohmann_json::nlohmann_json fmt::fmt Threads::Threads)
+
+# The engine with its private headers, for its own tests alone.
 add_library(spikeguard_internals INTERFACE)
 target_include_directories(spikeguard_internals INTERFACE src)
-target_link_libraries(spikeguard_internals INTERFACE
-  spikeguard_engine Eigen3::Eigen nlohmann_json::nlohmann_json fmt::fmt Threads::Threads)
+target_link_libraries(spikeguard_internals INTERFACE spikeguard_detail Eigen3::Eigen)

@@ -3,7 +3,7 @@
 #include <exception>
 
 #include "flags/exit_code.hpp"
-#include "guard/collective.hpp"
+#include "spikeguard/detail/adapter.hpp"
 #include "spikeguard/mpi.hpp"
 #include "training.hpp"
 

@@ -6,9 +6,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "spikeguard/detail/json.hpp"
+#include "spikeguard/detail/text.hpp"
 #include "storage/files.hpp"
-#include "support/json.hpp"
-#include "support/text.hpp"
 
 namespace example {
 namespace {

@@ -6,7 +6,7 @@
 #include <CLI/CLI.hpp>
 
 #include "flags/exit_code.hpp"
-#include "support/json.hpp"
+#include "spikeguard/detail/json.hpp"
 
 namespace example {
 namespace {

@@ -5,10 +5,10 @@
 #include <torch/optim/adamw.h>
 #include <torch/utils.h>
 
-#include "guard/collective.hpp"
 #include "objective.hpp"
 #include "progress.hpp"
 #include "samples.hpp"
+#include "spikeguard/detail/adapter.hpp"
 
 namespace example {
 namespace {

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "support/text.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard::mpi {
 namespace {

@@ -6,8 +6,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
-#include "detector/detector_options.hpp"
 #include "detector/lightning_rule.hpp"
+#include "spikeguard/detail/options.hpp"
 
 namespace spikeguard::python {
 namespace {

@@ -8,10 +8,10 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
-#include "exclusions/exclusion_file.hpp"
-#include "exclusions/line_json.hpp"
-#include "storage/run_log.hpp"
-#include "support/text.hpp"
+#include "record/exclusion_file.hpp"
+#include "record/run_log.hpp"
+#include "spikeguard/detail/record.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard::python {
 namespace {

@@ -11,9 +11,9 @@
 
 #include "backends.hpp"
 #include "bindings.hpp"
-#include "guard/checkpoints.hpp"
-#include "guard/options_json.hpp"
-#include "guard/policy.hpp"
+#include "recovery/checkpoints.hpp"
+#include "spikeguard/detail/adapter.hpp"
+#include "spikeguard/detail/options.hpp"
 #include "spikeguard/guard.hpp"
 
 namespace spikeguard::python {

@@ -3,7 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
-#include "guard/options_json.hpp"
+#include "spikeguard/detail/options.hpp"
 
 namespace spikeguard::python {
 

@@ -1,4 +1,4 @@
-#include "storage/checkpoint_folder.hpp"
+#include "recovery/checkpoint_folder.hpp"
 
 #include <algorithm>
 #include <map>

@@ -5,7 +5,7 @@
 
 #include <boost/test/unit_test.hpp>
 
-#include "guard/simulated_job.hpp"
+#include "spikeguard/detail/simulation.hpp"
 #include "support/curves.hpp"
 #include "support/rank_trial.hpp"
 

@@ -9,10 +9,10 @@
 
 #include <boost/test/unit_test.hpp>
 
-#include "detector/detector_options.hpp"
-#include "guard/simulated_job.hpp"
+#include "spikeguard/detail/json.hpp"
+#include "spikeguard/detail/options.hpp"
+#include "spikeguard/detail/simulation.hpp"
 #include "support/curves.hpp"
-#include "support/json.hpp"
 
 namespace spikeguard {
 BOOST_AUTO_TEST_SUITE(detector_lightning)

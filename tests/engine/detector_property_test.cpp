@@ -8,11 +8,11 @@
 
 #include <boost/test/unit_test.hpp>
 
-#include "detector/detector_options.hpp"
+#include "spikeguard/detail/json.hpp"
+#include "spikeguard/detail/options.hpp"
 #include "spikeguard/detector.hpp"
 #include "spikeguard/errors.hpp"
 #include "support/curves.hpp"
-#include "support/json.hpp"
 
 namespace spikeguard {
 BOOST_AUTO_TEST_SUITE(detector_properties)

@@ -1,4 +1,4 @@
-#include "exclusions/exclusion_file.hpp"
+#include "record/exclusion_file.hpp"
 
 #include <array>
 #include <optional>

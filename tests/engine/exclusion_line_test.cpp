@@ -6,8 +6,8 @@
 
 #include <boost/test/unit_test.hpp>
 
-#include "exclusions/line_json.hpp"
-#include "guard/options_json.hpp"
+#include "spikeguard/detail/options.hpp"
+#include "spikeguard/detail/record.hpp"
 #include "support/file_checks.hpp"
 
 namespace spikeguard {

@@ -1,4 +1,4 @@
-#include "exclusions/exclusions.hpp"
+#include "spikeguard/detail/record.hpp"
 
 #include <algorithm>
 #include <cstdint>

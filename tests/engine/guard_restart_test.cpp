@@ -3,7 +3,7 @@
 
 #include <boost/test/unit_test.hpp>
 
-#include "exclusions/exclusion_file.hpp"
+#include "record/exclusion_file.hpp"
 #include "support/file_checks.hpp"
 #include "support/toy_run.hpp"
 

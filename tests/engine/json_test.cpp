@@ -1,4 +1,4 @@
-#include "support/json.hpp"
+#include "spikeguard/detail/json.hpp"
 
 #include <cstdint>
 #include <string>

@@ -1,4 +1,4 @@
-#include "storage/run_log.hpp"
+#include "record/run_log.hpp"
 
 #include <bit>
 #include <cmath>
@@ -12,7 +12,7 @@
 
 #include <boost/test/unit_test.hpp>
 
-#include "storage/event_records.hpp"
+#include "record/event_records.hpp"
 #include "support/file_checks.hpp"
 
 namespace spikeguard {

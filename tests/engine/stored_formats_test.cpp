@@ -5,11 +5,11 @@
 
 #include <boost/test/unit_test.hpp>
 
-#include "exclusions/exclusion_file.hpp"
-#include "exclusions/line_json.hpp"
-#include "guard/checkpoints.hpp"
-#include "guard/options_json.hpp"
-#include "storage/run_log.hpp"
+#include "record/exclusion_file.hpp"
+#include "record/run_log.hpp"
+#include "recovery/checkpoints.hpp"
+#include "spikeguard/detail/options.hpp"
+#include "spikeguard/detail/record.hpp"
 #include "support/file_checks.hpp"
 #include "support/thread_job.hpp"
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "logs/log_reader.hpp"
+#include "analysis/log_reader.hpp"
 #include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs::test {

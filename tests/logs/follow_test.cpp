@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "logs/reading.hpp"
-#include "storage/run_log.hpp"
+#include "record/run_log.hpp"
 
 namespace spikeguard::logs::test {
 namespace {

@@ -4,7 +4,7 @@
 #include "logs/any_bytes.hpp"
 #include "logs/formats/event_scalars.hpp"
 #include "logs/reading.hpp"
-#include "support/text.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard::logs::test {
 namespace {

@@ -10,7 +10,7 @@
 
 #include <boost/test/unit_test.hpp>
 
-#include "logs/log_reader.hpp"
+#include "analysis/log_reader.hpp"
 #include "spikeguard/errors.hpp"
 #include "support/scratch_folder.hpp"
 

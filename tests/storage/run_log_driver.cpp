@@ -9,7 +9,7 @@
 #include <iostream>
 #include <string>
 
-#include "storage/run_log.hpp"
+#include "record/run_log.hpp"
 
 int main(int argc, char** argv) try {
   if (argc != 3) return 2;

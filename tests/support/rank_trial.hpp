@@ -8,7 +8,7 @@
 #include <random>
 #include <vector>
 
-#include "guard/simulated_job.hpp"
+#include "spikeguard/detail/simulation.hpp"
 
 namespace spikeguard::testing {
 

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "guard/checkpoints.hpp"
 #include "guard/guard_impl.hpp"
+#include "recovery/checkpoints.hpp"
 #include "support/plain_gradients.hpp"
 #include "support/thread_job.hpp"
 

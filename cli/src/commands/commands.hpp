@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "analysis/log_reader.hpp"
 #include "analysis/tune.hpp"
 #include "commands/lightning_import.hpp"
 #include "flags/guard_flags.hpp"
-#include "logs/log_reader.hpp"
 
 // Each command's parsed arguments. `run` returns the exit code, or throws.
 namespace spikeguard::cli {

@@ -4,9 +4,9 @@
 
 #include "commands/commands.hpp"
 #include "commands/ranges.hpp"
-#include "exclusions/exclusion_file.hpp"
 #include "flags/exit_code.hpp"
-#include "support/text.hpp"
+#include "record/exclusion_file.hpp"
+#include "spikeguard/detail/text.hpp"
 #include "terminal/exclusion_table.hpp"
 #include "terminal/output.hpp"
 

@@ -1,20 +1,12 @@
 #include "commands/input_file.hpp"
 
-#include "exclusions/exclusion_file.hpp"
+#include "record/exclusion_file.hpp"
+#include "spikeguard/detail/text.hpp"
 #include "spikeguard/errors.hpp"
 #include "storage/files.hpp"
-#include "support/text.hpp"
 #include "terminal/output.hpp"
 
 namespace spikeguard::cli {
-
-std::string read_text_file(const std::filesystem::path& file) {
-  try {
-    return to_plain_utf8(real_files().read(file));
-  } catch (const Error& error) {
-    throw InputError(error.what());
-  }
-}
 
 ExclusionRecord read_with_notes(const std::filesystem::path& file) {
   ExclusionRecord record = read_exclusions(file);

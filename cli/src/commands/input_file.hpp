@@ -3,13 +3,10 @@
 #include <filesystem>
 #include <string>
 
-#include "exclusions/exclusion_text.hpp"
+#include "record/exclusion_text.hpp"
 
 // Files that the user named. Each call throws InputError if its file cannot be used.
 namespace spikeguard::cli {
-
-/// As UTF-8, however it was saved.
-std::string read_text_file(const std::filesystem::path& file);
 
 /// An excluded-batches file. Its warnings go to standard error.
 ExclusionRecord read_with_notes(const std::filesystem::path& file);

@@ -4,10 +4,10 @@
 #include "analysis/results_json.hpp"
 #include "commands/commands.hpp"
 #include "commands/input_file.hpp"
-#include "exclusions/exclusion_file.hpp"
-#include "exclusions/line_json.hpp"
 #include "flags/exit_code.hpp"
-#include "support/text.hpp"
+#include "record/exclusion_file.hpp"
+#include "spikeguard/detail/record.hpp"
+#include "spikeguard/detail/text.hpp"
 #include "terminal/exclusion_table.hpp"
 #include "terminal/output.hpp"
 

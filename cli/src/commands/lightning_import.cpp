@@ -5,9 +5,9 @@
 #include <fmt/format.h>
 
 #include "commands/input_file.hpp"
-#include "exclusions/batch_set.hpp"
-#include "support/json.hpp"
-#include "support/text.hpp"
+#include "spikeguard/detail/json.hpp"
+#include "spikeguard/detail/record.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard::cli {
 namespace {

@@ -5,9 +5,9 @@
 #include <fmt/format.h>
 
 #include "commands/input_file.hpp"
-#include "exclusions/exclusion_file.hpp"
-#include "support/json.hpp"
-#include "support/text.hpp"
+#include "record/exclusion_file.hpp"
+#include "spikeguard/detail/json.hpp"
+#include "spikeguard/detail/text.hpp"
 #include "terminal/output.hpp"
 
 namespace spikeguard::cli {

@@ -7,10 +7,10 @@
 #include <utility>
 #include <vector>
 
+#include "analysis/log_reader.hpp"
 #include "analysis/series.hpp"
-#include "exclusions/exclusions.hpp"
 #include "flags/guard_flags.hpp"
-#include "logs/log_reader.hpp"
+#include "spikeguard/detail/record.hpp"
 
 namespace spikeguard::cli {
 

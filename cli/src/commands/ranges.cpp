@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "support/text.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard::cli {
 namespace {

@@ -4,11 +4,11 @@
 #include "commands/destination.hpp"
 #include "commands/input_file.hpp"
 #include "commands/log_source.hpp"
-#include "exclusions/exclusion_file.hpp"
 #include "flags/exit_code.hpp"
+#include "record/exclusion_file.hpp"
 #include "report/page.hpp"
 #include "report/report_data.hpp"
-#include "support/text.hpp"
+#include "spikeguard/detail/text.hpp"
 #include "terminal/output.hpp"
 
 namespace spikeguard::cli {

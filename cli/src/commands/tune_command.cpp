@@ -8,7 +8,7 @@
 #include "commands/log_source.hpp"
 #include "commands/ranges.hpp"
 #include "flags/exit_code.hpp"
-#include "support/text.hpp"
+#include "spikeguard/detail/text.hpp"
 #include "terminal/output.hpp"
 #include "terminal/trade_off_table.hpp"
 

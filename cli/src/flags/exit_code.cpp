@@ -5,8 +5,8 @@
 #include <new>
 #include <string>
 
+#include "spikeguard/detail/text.hpp"
 #include "spikeguard/verdict.hpp"
-#include "support/text.hpp"
 
 namespace spikeguard {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "guard/options_json.hpp"
-#include "support/text.hpp"
+#include "spikeguard/detail/options.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard {
 namespace {

@@ -8,7 +8,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "support/text.hpp"
+#include "spikeguard/detail/text.hpp"
 #include "terminal/output.hpp"
 
 namespace spikeguard::cli {

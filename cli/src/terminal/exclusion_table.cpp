@@ -6,7 +6,7 @@
 
 #include "analysis/known_faults.hpp"
 #include "analysis/recurrence.hpp"
-#include "support/text.hpp"
+#include "spikeguard/detail/text.hpp"
 #include "terminal/event_table.hpp"
 #include "terminal/output.hpp"
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "exclusions/exclusions.hpp"
+#include "spikeguard/detail/record.hpp"
 #include "terminal/table.hpp"
 
 namespace spikeguard::cli {

@@ -12,8 +12,8 @@
 
 #include <fmt/format.h>
 
+#include "spikeguard/detail/text.hpp"
 #include "spikeguard/errors.hpp"
-#include "support/text.hpp"
 
 namespace spikeguard::cli {
 

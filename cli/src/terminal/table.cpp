@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "support/text.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard::cli {
 namespace {

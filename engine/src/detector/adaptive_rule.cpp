@@ -6,8 +6,8 @@
 #include <numbers>
 #include <span>
 
-#include "detector/detector_options.hpp"
 #include "detector/saved_fields.hpp"
+#include "spikeguard/detail/options.hpp"
 
 namespace spikeguard {
 namespace {

@@ -6,8 +6,8 @@
 #include "detector/drift_watch.hpp"
 #include "detector/error_window.hpp"
 #include "detector/trend_line.hpp"
+#include "spikeguard/detail/json.hpp"
 #include "spikeguard/detector.hpp"
-#include "support/json.hpp"
 
 namespace spikeguard {
 

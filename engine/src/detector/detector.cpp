@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "detector/detector_impl.hpp"
-#include "detector/detector_options.hpp"
+#include "spikeguard/detail/options.hpp"
 #include "spikeguard/errors.hpp"
 
 namespace spikeguard {

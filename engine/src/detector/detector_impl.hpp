@@ -4,8 +4,8 @@
 
 #include "detector/adaptive_rule.hpp"
 #include "detector/lightning_rule.hpp"
+#include "spikeguard/detail/json.hpp"
 #include "spikeguard/detector.hpp"
-#include "support/json.hpp"
 
 namespace spikeguard {
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "detector/saved_fields.hpp"
-#include "support/json.hpp"
+#include "spikeguard/detail/json.hpp"
 
 namespace spikeguard {
 

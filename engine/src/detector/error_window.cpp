@@ -8,8 +8,8 @@
 #include <span>
 #include <utility>
 
-#include "detector/detector_options.hpp"
 #include "detector/saved_fields.hpp"
+#include "spikeguard/detail/options.hpp"
 
 namespace spikeguard {
 namespace {

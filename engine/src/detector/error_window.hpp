@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "support/json.hpp"
+#include "spikeguard/detail/json.hpp"
 
 namespace spikeguard {
 

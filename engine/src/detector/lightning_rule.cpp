@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <limits>
 
-#include "detector/detector_options.hpp"
 #include "detector/saved_fields.hpp"
+#include "spikeguard/detail/options.hpp"
 
 namespace spikeguard {
 

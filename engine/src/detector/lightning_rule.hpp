@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "detector/sliding_window.hpp"
+#include "spikeguard/detail/json.hpp"
 #include "spikeguard/detector.hpp"
-#include "support/json.hpp"
 
 namespace spikeguard {
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "support/json.hpp"
+#include "spikeguard/detail/json.hpp"
 
 namespace spikeguard {
 

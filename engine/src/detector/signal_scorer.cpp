@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "detector/detector_impl.hpp"
-#include "detector/detector_options.hpp"
+#include "spikeguard/detail/options.hpp"
 
 namespace spikeguard {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <optional>
 
+#include "spikeguard/detail/json.hpp"
 #include "spikeguard/detector.hpp"
-#include "support/json.hpp"
 
 namespace spikeguard {
 

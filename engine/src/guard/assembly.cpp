@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "support/text.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard {
 namespace {

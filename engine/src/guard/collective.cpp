@@ -1,13 +1,13 @@
-#include "guard/collective.hpp"
+#include "spikeguard/detail/adapter.hpp"
 
 #include <algorithm>
 #include <exception>
 
 #include <fmt/format.h>
 
+#include "spikeguard/detail/json.hpp"
+#include "spikeguard/detail/text.hpp"
 #include "spikeguard/errors.hpp"
-#include "support/json.hpp"
-#include "support/text.hpp"
 
 namespace spikeguard {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "guard/events.hpp"
 #include "guard/policy.hpp"
+#include "spikeguard/detail/text.hpp"
 #include "spikeguard/verdict.hpp"
-#include "support/text.hpp"
 
 namespace spikeguard {
 namespace {

@@ -4,7 +4,7 @@
 #include <limits>
 #include <numeric>
 
-#include "detector/detector_options.hpp"
+#include "spikeguard/detail/options.hpp"
 
 namespace spikeguard {
 namespace {

@@ -4,10 +4,10 @@
 #include <span>
 #include <vector>
 
-#include "exclusions/exclusions.hpp"
 #include "guard/scoreboard.hpp"
-#include "guard/signals.hpp"
 #include "guard/testimony.hpp"
+#include "spikeguard/detail/options.hpp"
+#include "spikeguard/detail/record.hpp"
 
 namespace spikeguard {
 

@@ -6,8 +6,8 @@
 #include <fmt/format.h>
 
 #include "guard/guard_impl.hpp"
-#include "guard/saved_state.hpp"
-#include "support/text.hpp"
+#include "recovery/saved_state.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard {
 

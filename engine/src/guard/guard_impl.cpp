@@ -8,13 +8,13 @@
 
 #include <fmt/format.h>
 
-#include "guard/collective.hpp"
 #include "guard/gradient_check.hpp"
-#include "guard/options_json.hpp"
 #include "guard/report.hpp"
 #include "guard/rollback_plan.hpp"
-#include "guard/saved_state.hpp"
-#include "support/text.hpp"
+#include "recovery/saved_state.hpp"
+#include "spikeguard/detail/adapter.hpp"
+#include "spikeguard/detail/options.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard {
 namespace {

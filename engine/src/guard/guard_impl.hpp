@@ -6,9 +6,9 @@
 #include "guard/assembly.hpp"
 #include "guard/events.hpp"
 #include "guard/policy.hpp"
-#include "guard/record.hpp"
 #include "guard/scoreboard.hpp"
 #include "guard/suspects.hpp"
+#include "record/record.hpp"
 #include "spikeguard/guard.hpp"
 
 namespace spikeguard {

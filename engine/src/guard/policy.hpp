@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "exclusions/exclusions.hpp"
-#include "guard/signals.hpp"
-#include "support/json.hpp"
+#include "spikeguard/detail/json.hpp"
+#include "spikeguard/detail/options.hpp"
+#include "spikeguard/detail/record.hpp"
 
 namespace spikeguard {
 

@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "detector/signal_scorer.hpp"
-#include "exclusions/exclusions.hpp"
 #include "guard/ballot.hpp"
-#include "guard/signals.hpp"
 #include "guard/testimony.hpp"
+#include "spikeguard/detail/options.hpp"
+#include "spikeguard/detail/record.hpp"
 #include "spikeguard/guard.hpp"
 
 namespace spikeguard {

@@ -1,13 +1,14 @@
-#include "guard/simulated_job.hpp"
+#include "spikeguard/detail/simulation.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
 #include "guard/events.hpp"
-#include "guard/options_json.hpp"
 #include "guard/policy.hpp"
 #include "guard/scoreboard.hpp"
+#include "spikeguard/detail/adapter.hpp"
+#include "spikeguard/detail/options.hpp"
 
 namespace spikeguard {
 

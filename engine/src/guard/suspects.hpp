@@ -7,8 +7,8 @@
 
 #include <fmt/format.h>
 
+#include "spikeguard/detail/text.hpp"
 #include "spikeguard/verdict.hpp"
-#include "support/text.hpp"
 
 namespace spikeguard {
 

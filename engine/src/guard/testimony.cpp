@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "support/json.hpp"
+#include "spikeguard/detail/json.hpp"
 
 namespace spikeguard {
 namespace {

@@ -12,9 +12,9 @@
 
 #include <fmt/format.h>
 
+#include "spikeguard/detail/text.hpp"
 #include "spikeguard/errors.hpp"
 #include "storage/descriptor.hpp"
-#include "support/text.hpp"
 
 namespace spikeguard {
 namespace {
@@ -203,6 +203,18 @@ Files& real_files() {
   // Never destroyed, since a static guard may write while the program ends.
   static auto* const files = new PosixFiles;
   return *files;
+}
+
+std::string read_text_file(const std::filesystem::path& file) {
+  try {
+    return to_plain_utf8(real_files().read(file));
+  } catch (const Error& error) {
+    throw InputError(error.what());
+  }
+}
+
+void replace_file(const std::filesystem::path& file, std::string_view content) {
+  real_files().replace(file, content);
 }
 
 }  // namespace spikeguard

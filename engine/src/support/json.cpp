@@ -1,4 +1,4 @@
-#include "support/json.hpp"
+#include "spikeguard/detail/json.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -8,9 +8,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "spikeguard/detail/text.hpp"
 #include "spikeguard/errors.hpp"
 #include "support/json_flaw.hpp"
-#include "support/text.hpp"
 
 namespace spikeguard {
 namespace {

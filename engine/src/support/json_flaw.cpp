@@ -7,8 +7,8 @@
 
 #include <fmt/format.h>
 
-#include "support/json.hpp"
-#include "support/text.hpp"
+#include "spikeguard/detail/json.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard {
 namespace {

@@ -1,4 +1,4 @@
-#include "support/text.hpp"
+#include "spikeguard/detail/text.hpp"
 
 #include <algorithm>
 #include <cstdint>

@@ -8,7 +8,7 @@
 #include <torch/optim/schedulers/lr_scheduler.h>
 
 #include "loop/model_state.hpp"
-#include "support/text.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard {
 namespace {

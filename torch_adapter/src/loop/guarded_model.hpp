@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "guard/checkpoints.hpp"
 #include "loop/random_state.hpp"
 #include "loop/torch_gradients.hpp"
+#include "recovery/checkpoints.hpp"
 #include "spikeguard/anomaly.hpp"
 #include "spikeguard/torch_guard.hpp"
 

@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <sstream>
 
-#include "guard/collective.hpp"
 #include "loop/averaging.hpp"
 #include "loop/guarded_model.hpp"
 #include "loop/model_state.hpp"
-#include "support/text.hpp"
+#include "spikeguard/detail/adapter.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard {
 namespace {

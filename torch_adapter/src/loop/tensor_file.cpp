@@ -6,8 +6,8 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 
+#include "spikeguard/detail/text.hpp"
 #include "spikeguard/errors.hpp"
-#include "support/text.hpp"
 
 namespace spikeguard {
 namespace {

@@ -6,7 +6,7 @@
 #include "gradients/tensor_scanner.hpp"
 #include "probes/activation_meter.hpp"
 #include "probes/values.hpp"
-#include "support/text.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard {
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "support/text.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard {
 namespace {

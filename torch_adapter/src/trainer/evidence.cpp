@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <limits>
 
-#include "guard/collective.hpp"
 #include "guard/report.hpp"
 #include "loop/model_state.hpp"
-#include "storage/checkpoint_folder.hpp"
-#include "support/text.hpp"
+#include "recovery/checkpoint_folder.hpp"
+#include "spikeguard/detail/adapter.hpp"
+#include "spikeguard/detail/text.hpp"
 #include "trainer/forward.hpp"
 
 namespace spikeguard {

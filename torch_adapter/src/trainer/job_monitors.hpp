@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "loop/guarded_model.hpp"
+#include "record/run_log.hpp"
 #include "spikeguard/monitors.hpp"
-#include "storage/run_log.hpp"
 
 namespace spikeguard {
 

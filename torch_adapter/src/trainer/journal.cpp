@@ -3,11 +3,11 @@
 #include <cmath>
 #include <cstring>
 
-#include "guard/collective.hpp"
-#include "guard/options_file.hpp"
 #include "guard/report.hpp"
+#include "spikeguard/detail/adapter.hpp"
 
 namespace spikeguard {
+std::string options_file_text(const GuardOptions& options);
 namespace {
 
 std::string events_in_short(const Verdict& verdict) {

@@ -4,8 +4,8 @@
 #include <string>
 
 #include "loop/guarded_model.hpp"
+#include "record/run_log.hpp"
 #include "spikeguard/trainer.hpp"
-#include "storage/run_log.hpp"
 
 namespace spikeguard {
 

@@ -1,7 +1,6 @@
 #include "trainer/trainer_options.hpp"
 
-#include "guard/collective.hpp"
-#include "guard/signals.hpp"
+#include "spikeguard/detail/adapter.hpp"
 
 namespace spikeguard {
 

@@ -1,0 +1,153 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "spikeguard/detail/json.hpp"
+#include "spikeguard/options.hpp"
+#include "spikeguard/verdict.hpp"
+
+// A run's record of decisions, the excluded-batches file, for the tools that read or extend it.
+namespace spikeguard {
+
+/// A set of batch indices, stored as ranges: its cost does not depend on their length.
+class BatchSet {
+ public:
+  void insert(BatchRange range);
+  /// Takes out `batch` and all later ones.
+  void erase_from(std::int64_t batch);
+
+  /// The longest range in the set that holds `batch`.
+  std::optional<BatchRange> range_around(std::int64_t batch) const;
+  /// Sorted, with gaps between them.
+  std::vector<BatchRange> ranges() const;
+
+ private:
+  std::map<std::int64_t, std::int64_t> last_by_first_;
+};
+
+/// The largest batch index that a line may hold. It leaves room to count on without overflow.
+inline constexpr std::int64_t max_batch = std::int64_t{1} << 62;
+
+/// A value that one detector flagged.
+struct FlaggedValue {
+  std::string signal;
+  /// Empty for the detector on the all-rank mean.
+  std::optional<int> rank;
+  double value = 0;
+};
+
+/// One batch that the guard refused.
+struct SkipLine {
+  /// The event that decided it. Its `batch` is the one excluded.
+  Event event;
+  std::int64_t epoch = 0;
+  std::int64_t batch_in_epoch = 0;
+  int rank_count = 1;
+  /// All that the detectors learn from this batch, in the live run and in every later one.
+  std::vector<FlaggedValue> flags;
+};
+
+/// A range excluded by `lookback` or by hand.
+struct ExcludeLine {
+  BatchRange range;
+  std::string note;
+};
+
+struct RollbackLine {
+  Rollback rollback;
+  /// The event that caused it.
+  Event event;
+};
+
+using ExclusionLine = std::variant<SkipLine, ExcludeLine, RollbackLine>;
+
+BatchRange range_of(const ExclusionLine& line);
+
+/// The lines of an excluded-batches file, and the history that they describe.
+class Exclusions {
+ public:
+  /// A rollback supersedes the earlier skips and rollbacks that begin at or after its first batch.
+  void add(ExclusionLine line);
+
+  const std::vector<ExclusionLine>& lines() const { return lines_; }
+  bool is_superseded(std::size_t line) const { return superseded_[line]; }
+
+  bool contains(std::int64_t batch) const;
+  /// Sorted, and merged where they touch.
+  std::vector<BatchRange> ranges() const;
+  /// The last batch before `batch` that is not excluded; negative if there is none.
+  std::int64_t trained_before(std::int64_t batch) const;
+  /// The first batch from `batch` on that is not excluded.
+  std::int64_t trained_from(std::int64_t batch) const;
+  /// The first skip line in force for this batch, or null. `add` invalidates pointers to lines.
+  const SkipLine* skip_at(std::int64_t batch) const;
+  /// The rollbacks in force, in the order of their batches.
+  std::vector<const RollbackLine*> rollbacks() const;
+  /// How many rollbacks there were, superseded ones too.
+  int rollback_count() const { return rollback_count_; }
+  /// The product of the cuts in force, each for `lr_batches` batches after its range.
+  double lr_scale(std::int64_t batch) const;
+
+ private:
+  struct RollbackInForce {
+    std::size_t line = 0;
+    // The last batch that this or an earlier rollback in force excludes.
+    std::int64_t reach = 0;
+  };
+
+  void supersede_from(std::int64_t batch);
+  const RollbackLine& rollback_line(const RollbackInForce& entry) const;
+  std::optional<BatchRange> some_range_around(std::int64_t batch) const;
+
+  std::vector<ExclusionLine> lines_;
+  std::vector<bool> superseded_;
+  // The skips in force by batch, as indices into lines_.
+  std::multimap<std::int64_t, std::size_t> skips_;
+  // Ascending by first batch, since each supersedes those that begin no earlier.
+  std::vector<RollbackInForce> rollbacks_;
+  // Kept apart, so that a rollback never has to put back the ranges that outlive it.
+  BatchSet by_guard_;
+  BatchSet by_hand_;
+  int rollback_count_ = 0;
+};
+
+/// One flat object, as docs/formats/excluded-batches.md describes. Equal lines give equal dumps.
+Json line_to_json(const ExclusionLine& line);
+/// Ignores unknown fields. Throws InputError that names an unknown type, or a bad field.
+ExclusionLine line_from_json(const Json& json);
+
+/// Every field round-trips; those that are empty or have their default are left out.
+Json event_to_json(const Event& event);
+Event event_from_json(const Json& json);
+
+inline constexpr std::array data_order_fields{
+    std::pair{"seed", &DataOrder::seed},
+    std::pair{"global_batch_size", &DataOrder::global_batch_size},
+    std::pair{"data_size", &DataOrder::data_size}};
+
+struct ExclusionRecord {
+  DataOrder order;
+  Exclusions exclusions;
+  /// For the user, such as that a torn last line was left out.
+  std::vector<std::string> warnings;
+};
+
+inline constexpr std::string_view exclusion_file_name = "excluded_batches.jsonl";
+
+/// `path` itself, or the excluded-batches file in it if it is a folder.
+std::filesystem::path exclusion_path(const std::filesystem::path& path);
+
+/// Reads a file without locking or changing it. Throws InputError that names the file and line.
+ExclusionRecord read_exclusions(const std::filesystem::path& file);
+
+}  // namespace spikeguard

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace spikeguard {
+
+/// Users' text made safe for a terminal: control characters and broken UTF-8 become `\xNN`.
+std::string printable(std::string_view text);
+/// The same, cut off after about `length` bytes.
+std::string excerpt(std::string_view text, std::size_t length = 60);
+
+/// "rank 1", or "ranks 0-3, 7", from sorted ranks. A long list is cut off, with its count.
+std::string name_ranks(std::span<const int> ranks);
+
+/// A CSV cell that a spreadsheet takes as text, never as a formula.
+std::string csv_text(std::string_view text);
+
+/// A small file that an editor may have saved with a byte order mark or as UTF-16, as UTF-8.
+std::string to_plain_utf8(std::string_view bytes);
+
+/// A whole small file through `to_plain_utf8`. Throws InputError with the path and the reason.
+std::string read_text_file(const std::filesystem::path& file);
+/// After a crash at any moment, `file` has its old content or all of the new. Throws Error.
+void replace_file(const std::filesystem::path& file, std::string_view content);
+
+}  // namespace spikeguard

@@ -1,0 +1,175 @@
+#include "recovery/checkpoint_folder.hpp"
+
+#include <zlib.h>
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "spikeguard/detail/text.hpp"
+#include "storage/digits.hpp"
+#include "storage/little_endian.hpp"
+
+namespace spikeguard {
+namespace {
+
+constexpr std::string_view checkpoint_magic = "SPKGCKPT";
+constexpr std::uint32_t checkpoint_version = 1;
+constexpr std::string_view checkpoint_prefix = "checkpoint-";
+
+std::string checkpoint_file_name(std::int64_t batch) {
+  return fmt::format("{}{:012}.ckpt", checkpoint_prefix, batch);
+}
+
+// Only the exact name counts, so that a person's copies and other tools' files are left alone.
+std::optional<std::int64_t> checkpoint_batch(std::string_view name, std::string_view suffix = {}) {
+  if (!name.starts_with(checkpoint_prefix)) return std::nullopt;
+  const auto batch = parse_digits(name.substr(0, name.find('.')).substr(checkpoint_prefix.size()));
+  if (!batch || name != checkpoint_file_name(*batch).append(suffix)) return std::nullopt;
+  return batch;
+}
+
+std::uint32_t extend_crc32(std::uint32_t crc, std::string_view bytes) {
+  // zlib takes a null pointer as a request for the initial value.
+  if (bytes.empty()) return crc;
+  return static_cast<std::uint32_t>(
+      ::crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
+}
+
+// Reads a file piece by piece, so that each section is in memory once.
+class CheckpointReader {
+ public:
+  CheckpointReader(Files& files, std::filesystem::path file)
+      : files_(&files), file_(std::move(file)) {}
+
+  std::string take(std::uint64_t size) {
+    std::string bytes = peek(size);
+    if (bytes.size() < size) damaged("it is cut short");
+    offset_ += size;
+    crc_ = extend_crc32(crc_, bytes);
+    return bytes;
+  }
+
+  template <class T>
+  T take_number() {
+    return get_little_endian<T>(take(sizeof(T)));
+  }
+
+  // Each checksum covers all bytes before it.
+  void take_checksum() {
+    const std::uint32_t expected = crc_;
+    if (take_number<std::uint32_t>() != expected) damaged("it fails its checksum");
+  }
+
+  bool at_end() { return peek(1).empty(); }
+
+  [[noreturn]] void damaged(std::string_view why) const {
+    throw DamagedCheckpoint(fmt::format("{} is damaged: {}", printable(file_.native()), why));
+  }
+
+ private:
+  std::string peek(std::uint64_t size) {
+    try {
+      return files_->read_part(file_, offset_, size);
+    } catch (const Error& error) {
+      throw DamagedCheckpoint(error.what());
+    }
+  }
+
+  Files* files_;
+  std::filesystem::path file_;
+  std::uint64_t offset_ = 0;
+  std::uint32_t crc_ = 0;
+};
+
+}  // namespace
+
+CheckpointFolder::CheckpointFolder(std::filesystem::path folder, Files& files)
+    : folder_(std::move(folder)), files_(&files) {}
+
+std::vector<std::int64_t> CheckpointFolder::batches() const {
+  std::vector<std::int64_t> found;
+  for (const std::string& name : files_->list(folder_)) {
+    if (const auto batch = checkpoint_batch(name)) found.push_back(*batch);
+  }
+  std::ranges::sort(found);
+  return found;
+}
+
+std::filesystem::path CheckpointFolder::path(std::int64_t batch) const {
+  return folder_ / checkpoint_file_name(batch);
+}
+
+void CheckpointFolder::write(std::int64_t batch,
+                             const std::map<std::string, std::string_view>& sections) {
+  if (batch < 0) throw InputError(fmt::format("there is no checkpoint for batch {}", batch));
+  files_->create_folders(folder_);
+  for (const std::string& name : files_->list(folder_)) {
+    if (checkpoint_batch(name, partial_suffix)) files_->remove(folder_ / name);
+  }
+
+  std::string table;
+  for (const auto& [name, content] : sections) {
+    put_little_endian<std::uint64_t>(table, name.size());
+    put_little_endian<std::uint64_t>(table, content.size());
+    table += name;
+  }
+  std::string head(checkpoint_magic);
+  put_little_endian(head, checkpoint_version);
+  put_little_endian(head, extend_crc32(0, head));
+  put_little_endian(head, static_cast<std::uint64_t>(batch));
+  put_little_endian<std::uint64_t>(head, table.size());
+  head += table;
+
+  std::vector<std::string_view> pieces{head};
+  for (const auto& section : sections) pieces.push_back(section.second);
+  std::uint32_t crc = 0;
+  for (const std::string_view piece : pieces) crc = extend_crc32(crc, piece);
+  std::string checksum;
+  put_little_endian(checksum, crc);
+  pieces.emplace_back(checksum);
+  files_->replace(path(batch), pieces);
+}
+
+std::map<std::string, std::string> CheckpointFolder::read(std::int64_t batch) const {
+  CheckpointReader reader(*files_, path(batch));
+  if (reader.take(checkpoint_magic.size()) != checkpoint_magic) {
+    reader.damaged("it does not begin as a checkpoint does");
+  }
+  const auto version = reader.take_number<std::uint32_t>();
+  reader.take_checksum();
+  if (version != checkpoint_version) {
+    throw InputError(fmt::format(
+        "{} has format version {}, and this spikeguard reads up to {}; upgrade spikeguard",
+        printable(path(batch).native()), version, checkpoint_version));
+  }
+  const auto stored_batch = static_cast<std::int64_t>(reader.take_number<std::uint64_t>());
+  const std::string table = reader.take(reader.take_number<std::uint64_t>());
+
+  constexpr std::size_t entry_size = 2 * sizeof(std::uint64_t);
+  std::map<std::string, std::string> sections;
+  for (std::string_view rest = table; !rest.empty();) {
+    if (rest.size() < entry_size ||
+        get_little_endian<std::uint64_t>(rest) > rest.size() - entry_size) {
+      reader.damaged("its table of sections is broken");
+    }
+    const std::string name(rest.substr(entry_size, get_little_endian<std::uint64_t>(rest)));
+    sections[name] = reader.take(get_little_endian<std::uint64_t>(rest, sizeof(std::uint64_t)));
+    rest.remove_prefix(entry_size + name.size());
+  }
+  reader.take_checksum();
+  if (!reader.at_end()) reader.damaged("it goes on after its checksum");
+  if (stored_batch != batch) {
+    reader.damaged(fmt::format("it was written at batch {} and renamed", stored_batch));
+  }
+  return sections;
+}
+
+void CheckpointFolder::remove(std::int64_t batch) {
+  files_->remove(path(batch));
+  files_->sync_name(path(batch));
+}
+
+}  // namespace spikeguard

@@ -1,0 +1,119 @@
+#include "recovery/saved_state.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include <fmt/format.h>
+
+#include "spikeguard/detail/text.hpp"
+
+namespace spikeguard {
+namespace {
+
+constexpr int guard_state_version = 1;
+
+std::vector<BatchRange> ranges_before(const Exclusions& exclusions, std::int64_t batch) {
+  std::vector<BatchRange> ranges;
+  for (const BatchRange& range : exclusions.ranges()) {
+    if (range.first < batch) ranges.push_back({range.first, std::min(range.last, batch - 1)});
+  }
+  return ranges;
+}
+
+Json rollbacks_before(const Exclusions& exclusions, std::int64_t batch) {
+  Json rollbacks = Json::array();
+  for (const RollbackLine* line : exclusions.rollbacks()) {
+    const Rollback& rollback = line->rollback;
+    if (rollback.excluded.first >= batch) continue;
+    rollbacks.push_back(Json::array(
+        {rollback.excluded.first, rollback.excluded.last, rollback.lr_scale, rollback.lr_batches}));
+  }
+  return rollbacks;
+}
+
+std::vector<BatchRange> honoured_ranges(const Fields& state) {
+  std::vector<BatchRange> ranges;
+  for (const Json& pair : state.array("excluded")) {
+    if (!pair.is_array() || pair.size() != 2 || !pair[0].is_number_integer() ||
+        !pair[1].is_number_integer()) {
+      state.refuse("excluded", "a list of ranges");
+    }
+    ranges.push_back({pair[0].get<std::int64_t>(), pair[1].get<std::int64_t>()});
+  }
+  return ranges;
+}
+
+}  // namespace
+
+Json data_order_json(const DataOrder& order) {
+  Json json = Json::object();
+  if (order.seed) json["seed"] = *order.seed;
+  if (order.global_batch_size) json["global_batch_size"] = *order.global_batch_size;
+  if (order.data_size) json["data_size"] = *order.data_size;
+  return json;
+}
+
+Json state_frame(int rank, int ranks, const DataOrder& order, const Position& position,
+                 const Exclusions& exclusions) {
+  Json excluded = Json::array();
+  for (const BatchRange& range : ranges_before(exclusions, position.batch)) {
+    excluded.push_back(Json::array({range.first, range.last}));
+  }
+  return {{"version", guard_state_version},
+          {"rank", rank},
+          {"rank_count", ranks},
+          {"data_order", data_order_json(order)},
+          {"batch", position.batch},
+          {"step", position.step},
+          {"epoch", position.epoch},
+          {"batch_in_epoch", position.batch_in_epoch},
+          {"excluded", excluded},
+          {"rollbacks", rollbacks_before(exclusions, position.batch)}};
+}
+
+Json parse_state(std::string_view text) {
+  Json json = parse_json(text, "the guard's state");
+  Fields(json).version(guard_state_version);
+  return json;
+}
+
+Position saved_position(const Fields& state) {
+  const auto count = [&](std::string_view key) {
+    if (state.integer(key) < 0) state.refuse(key, "at least 0");
+    return state.integer(key);
+  };
+  return {count("batch"), count("step"), count("epoch"), count("batch_in_epoch")};
+}
+
+void require_saved_order(const Fields& state, const DataOrder& order) {
+  const Fields saved = state.object("data_order");
+  const Json present = data_order_json(order);
+  for (const auto& item : present.items()) {
+    if (!saved.has(item.key()) || saved.at(item.key()) == item.value()) continue;
+    throw InputError(fmt::format("it was saved with {} {}, but this run has {}", item.key(),
+                                 excerpt(dump_json(saved.at(item.key()))),
+                                 dump_json(item.value())));
+  }
+}
+
+std::optional<std::string> why_state_is_outdated(const Fields& state,
+                                                 const Exclusions& exclusions) {
+  const std::int64_t batch = saved_position(state).batch;
+  const std::vector<BatchRange> honoured = honoured_ranges(state);
+  for (const BatchRange& range : ranges_before(exclusions, batch)) {
+    const auto cover = std::ranges::lower_bound(honoured, range.first, {}, &BatchRange::last);
+    const bool starts_covered = cover != honoured.end() && cover->first <= range.first;
+    if (starts_covered && cover->last >= range.last) continue;
+    return fmt::format("it has trained on batch {}, which was excluded later",
+                       starts_covered ? cover->last + 1 : range.first);
+  }
+  const Json& known = state.array("rollbacks");
+  for (const Json& rollback : rollbacks_before(exclusions, batch)) {
+    if (std::find(known.begin(), known.end(), rollback) != known.end()) continue;
+    return fmt::format("it does not follow the rollback that excluded batches {}-{}",
+                       dump_json(rollback[0]), dump_json(rollback[1]));
+  }
+  return std::nullopt;
+}
+
+}  // namespace spikeguard
