@@ -1,3 +1,4 @@
+find_package(Boost 1.74 CONFIG REQUIRED)
 find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
@@ -13,15 +14,15 @@ target_include_directories(spikeguard_engine
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
   PRIVATE src)
 target_link_libraries(spikeguard_engine PRIVATE
-  $<BUILD_INTERFACE:Eigen3::Eigen> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
-  fmt::fmt Threads::Threads ZLIB::ZLIB)
+  $<BUILD_INTERFACE:Boost::headers> $<BUILD_INTERFACE:Eigen3::Eigen>
+  $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> fmt::fmt Threads::Threads ZLIB::ZLIB)
 
 include(src/scan/Scan.cmake)
 
 # The engine with what spikeguard/detail/ needs, for the other parts of this project.
 add_library(spikeguard_detail INTERFACE)
 target_link_libraries(spikeguard_detail INTERFACE
-  spikeguard_engine nlohmann_json::nlohmann_json fmt::fmt Threads::Threads)
+  spikeguard_engine Boost::headers nlohmann_json::nlohmann_json fmt::fmt Threads::Threads)
 
 # The engine with its private headers, for its own tests alone.
 add_library(spikeguard_internals INTERFACE)
