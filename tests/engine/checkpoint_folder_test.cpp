@@ -6,9 +6,9 @@
 #include <vector>
 
 #include <boost/crc.hpp>
+#include <boost/endian/arithmetic.hpp>
 #include <boost/test/unit_test.hpp>
 
-#include "storage/little_endian.hpp"
 #include "support/file_checks.hpp"
 
 namespace spikeguard {
@@ -81,7 +81,7 @@ BOOST_FIXTURE_TEST_CASE(a_newer_version_is_refused_and_is_no_damage, OneCheckpoi
   std::string newer = "SPKGCKPT\2\0\0\0"s;
   boost::crc_32_type crc;
   crc.process_bytes(newer.data(), newer.size());
-  put_little_endian<std::uint32_t>(newer, crc.checksum());
+  newer += bytes_of<boost::endian::little_uint32_t>(crc.checksum());
   put_file(checkpoints.path(120), newer);
   BOOST_CHECK_EXCEPTION(checkpoints.read(120), InputError, [](const InputError& error) {
     return dynamic_cast<const DamagedCheckpoint*>(&error) == nullptr &&

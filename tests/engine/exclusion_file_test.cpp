@@ -226,13 +226,15 @@ BOOST_FIXTURE_TEST_CASE(a_large_file_loads_and_is_not_read_again_to_add_a_line, 
 
 BOOST_AUTO_TEST_CASE(random_damage_never_loses_a_line_in_silence) {
   const std::string intact = header() + skip_text(3) + "\n" + skip_text(5) + "\n";
+  const ScratchFolder folder;
   std::mt19937 random(3);
   int refused = 0;
   for (int trial = 0; trial < 3000; ++trial) {
     std::string bytes = intact;
     bytes[random() % bytes.size()] = static_cast<char>(random());
+    put_file(folder / "file", bytes);
     try {
-      const ExclusionRecord record = parse_exclusions(bytes, "file").first;
+      const ExclusionRecord record = read_exclusions(folder / "file");
       BOOST_REQUIRE(record.exclusions.lines().size() == 2 || !record.warnings.empty());
     } catch (const InputError&) {
       ++refused;

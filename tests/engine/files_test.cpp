@@ -12,7 +12,6 @@
 
 #include <boost/test/unit_test.hpp>
 
-#include "storage/descriptor.hpp"
 #include "support/file_checks.hpp"
 
 namespace spikeguard {
@@ -119,8 +118,12 @@ BOOST_AUTO_TEST_CASE(a_signal_does_not_end_a_read) {
 }
 
 BOOST_AUTO_TEST_CASE(a_descriptor_is_closed_on_exec) {
-  const Descriptor file("/dev/null", O_RDONLY);
-  BOOST_TEST(::fcntl(file.get(), F_GETFD) == FD_CLOEXEC);
+  const ScratchFolder folder;
+  // A new descriptor gets the lowest number that is free.
+  const int number = ::open("/dev/null", O_RDONLY);
+  ::close(number);
+  const auto file = real_files().open(folder / "a");
+  BOOST_TEST(::fcntl(number, F_GETFD) == FD_CLOEXEC);
 }
 
 BOOST_AUTO_TEST_CASE(a_lock_outlasts_readers_and_children_of_its_process) {

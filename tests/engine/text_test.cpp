@@ -11,6 +11,8 @@ BOOST_AUTO_TEST_SUITE(text)
 BOOST_AUTO_TEST_CASE(control_characters_cannot_reach_a_terminal) {
   BOOST_TEST(printable("a\x1b[2Jb\n") == "a\\x1b[2Jb\\x0a");
   BOOST_TEST(printable("\xc2\x9b\xff") == "\\xc2\\x9b\\xff");
+  // Overlong, half of a UTF-16 pair, and cut off before a sound character.
+  BOOST_TEST(printable("\xc0\xaf\xed\xa0\x80\xe6\x90z") == "\\xc0\\xaf\\xed\\xa0\\x80\\xe6\\x90z");
   BOOST_TEST(printable("größe 損失") == "größe 損失");
   BOOST_TEST(excerpt("ööö", 3) == "ö...");
 }
@@ -32,6 +34,18 @@ BOOST_AUTO_TEST_CASE(utf16_becomes_utf8) {
   BOOST_TEST(to_plain_utf8("\xff\xfe{\0\xf6\0\x3d\xd8\x00\xde"s) == "{ö😀");
   BOOST_TEST(to_plain_utf8("\xfe\xff\0{"s) == "{");
   BOOST_TEST(to_plain_utf8("\xef\xbb\xbf{") == "{");
+  BOOST_TEST(to_plain_utf8("\xfe\xff\0004\xde\0\0002"s) == "4\ufffd2");
+}
+
+BOOST_AUTO_TEST_CASE(a_piece_of_utf16_is_whole_up_to_its_last_character) {
+  for (const Encoding encoding : {Encoding::utf16_little_endian, Encoding::utf16_big_endian}) {
+    const std::string bytes = from_utf8("a😀", encoding);
+    BOOST_TEST(to_utf8(bytes, encoding) == "a😀");
+    const std::vector<std::size_t> whole{0, 0, 2, 2, 2, 2, 6};
+    for (std::size_t size = 0; size < whole.size(); ++size) {
+      BOOST_TEST(size_of_whole_utf16(bytes.substr(0, size), encoding) == whole[size]);
+    }
+  }
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -4,8 +4,6 @@ endif()
 
 find_package(ZLIB REQUIRED)
 spikeguard_test_program(logs_tests *_test.cpp)
-target_compile_definitions(logs_tests PRIVATE
-  SPIKEGUARD_LOG_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/samples")
 target_link_libraries(logs_tests PRIVATE spikeguard_logs spikeguard_test_main ZLIB::ZLIB)
 add_test(NAME logs COMMAND logs_tests)
 

@@ -5,22 +5,8 @@
 #include <functional>
 
 #include "logs/reading.hpp"
-#include "record/run_log.hpp"
 
 namespace spikeguard::logs::test {
-namespace {
-
-// Each time that the reader waits, the next action runs. When none is left, it stops following.
-ReadOptions following(std::deque<std::function<void()>>& actions) {
-  return {.wait_for_more = [&actions] {
-    if (actions.empty()) return false;
-    actions.front()();
-    actions.pop_front();
-    return true;
-  }};
-}
-
-}  // namespace
 
 struct GrowingLog {
   GrowingLog() { write_file(path, ""); }
@@ -86,26 +72,6 @@ BOOST_FIXTURE_TEST_CASE(a_file_that_was_replaced_is_opened_again, GrowingLog) {
     std::filesystem::rename(folder / "new", path);
   });
   BOOST_TEST(steps() == "1 2");
-}
-
-BOOST_AUTO_TEST_CASE(a_guarded_run_is_followed_through_a_new_column_and_a_rollback) {
-  for (const char* format : {"csv", "tensorboard"}) {
-    GrowingLog log;
-    RunLog run(log.folder.path(), 0, true);
-    const auto train = [&](std::int64_t first, std::int64_t end, bool validates, double loss) {
-      for (std::int64_t batch = first; batch < end; ++batch) {
-        LogRow row{.batch = batch, .values = {{"loss", loss}, {"grad_norm", 1}}};
-        if (validates) row.values.emplace_back("val_loss", 9);
-        run.write(row);
-      }
-    };
-    log.actions = {[&] { train(0, 4, false, 3); }, [&] { train(4, 6, true, 3); },
-                   [&] { run.rewind(2); }, [&] { train(2, 4, false, 2); }};
-    ReadOptions options = following(log.actions);
-    options.format = format;
-    LogReader reader(log.folder.path(), options);
-    BOOST_TEST(steps_of(reader) == "0 1 2 3 4 5 !2 3");
-  }
 }
 
 BOOST_FIXTURE_TEST_CASE(new_event_files_are_found, GrowingLog) {

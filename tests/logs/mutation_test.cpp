@@ -2,8 +2,8 @@
 #include <random>
 
 #include "logs/any_bytes.hpp"
-#include "logs/formats/event_scalars.hpp"
 #include "logs/reading.hpp"
+#include "spikeguard/detail/event_file.hpp"
 #include "spikeguard/detail/text.hpp"
 
 namespace spikeguard::logs::test {
@@ -57,16 +57,16 @@ BOOST_AUTO_TEST_CASE(a_damaged_event_gives_only_tags_from_its_own_bytes) {
   const std::string file = sample("tensor.tfevents");
   std::size_t tags = 0;
   for (std::size_t at = 0; at < file.size();) {
-    const std::size_t size = little_endian(std::string_view(file).substr(at, 8));
+    const EventRecord record = first_record(std::string_view(file).substr(at));
     for (int round = 0; round < 200; ++round) {
-      std::string event = file.substr(at + 12, size);
+      std::string event(record.event);
       mutate(event, random);
       for (const auto& [tag, value] : scalars_of_event(event).values) {
         BOOST_TEST(event.find(tag) != event.npos);
         ++tags;
       }
     }
-    at += size + 16;
+    at += EventRecord::frame_size + record.event_size;
   }
   BOOST_TEST(tags > 100U);
 }

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <deque>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <iterator>
 #include <set>
 #include <sstream>
@@ -18,6 +20,8 @@ namespace spikeguard::logs::test {
 
 using spikeguard::test::ScratchFolder;
 
+inline constexpr std::string_view samples_folder = SPIKEGUARD_FIXTURES "/../logs/samples";
+
 /// What every file in samples/ holds. TensorBoard's own writer made the two event files.
 inline constexpr std::string_view sample_rows = "10,4.5,1.5 20,4.25,2.5 30,nan,0.5 40,3.75,";
 
@@ -28,14 +32,14 @@ inline void write_file(const std::filesystem::path& path, const std::string& byt
 }
 
 inline std::string sample(const std::string& name) {
-  std::ifstream file(std::filesystem::path(SPIKEGUARD_LOG_SAMPLES) / name, std::ios::binary);
+  std::ifstream file(std::filesystem::path(samples_folder) / name, std::ios::binary);
   BOOST_REQUIRE(file.is_open());
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
 inline std::vector<std::string> sample_names() {
   std::set<std::string> names;
-  for (const auto& entry : std::filesystem::directory_iterator(SPIKEGUARD_LOG_SAMPLES)) {
+  for (const auto& entry : std::filesystem::directory_iterator(samples_folder)) {
     names.insert(entry.path().filename());
   }
   BOOST_REQUIRE(!names.empty());
@@ -80,6 +84,16 @@ inline Outcome read_bytes(const std::string& bytes, const ReadOptions& options =
 inline std::string rows_of(const std::string& bytes, const ReadOptions& options = {}) {
   const Outcome outcome = read_bytes(bytes, options);
   return outcome.error.empty() ? outcome.rows : outcome.error;
+}
+
+/// Each time that the reader waits, the next action runs. When none is left, it stops following.
+inline ReadOptions following(std::deque<std::function<void()>>& actions) {
+  return {.wait_for_more = [&actions] {
+    if (actions.empty()) return false;
+    actions.front()();
+    actions.pop_front();
+    return true;
+  }};
 }
 
 /// The steps of the remaining rows, with "!" before a restart.

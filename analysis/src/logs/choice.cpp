@@ -6,8 +6,6 @@
 
 #include <fmt/format.h>
 
-#include "logs/step_choice.hpp"
-#include "logs/strings.hpp"
 #include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {
@@ -53,8 +51,9 @@ class Chooser {
     choice_.loss = settle(options_.loss, "--loss", "loss", &Chooser::find_loss);
     if (format_ == Format::console && choice_.loss) choice_.shape = usual_shape(*choice_.loss);
     choice_.grad_norm = settle(options_.grad_norm, "--grad-norm", "grad_norm", &Chooser::find_norm);
-    for (const std::string& signal : options_.signals)
+    for (const std::string& signal : options_.signals) {
       add_signal(signal, named(signal, "--signal"));
+    }
     if (columns.own_log) add_own_signals();
     if (!choice_.loss && !choice_.grad_norm && choice_.signals.empty()) {
       throw InputError("there is nothing to read: name a column with --loss or --signal." +
@@ -66,7 +65,7 @@ class Chooser {
       if (meaning(name).rank) choice_.rank = name;
     }
     const auto text = [&](std::optional<NameId> name) { return name ? names_[*name].text : ""; };
-    columns.format = formats[static_cast<std::size_t>(format_)].flag;
+    columns.format = name_of(format_).flag;
     columns.step = text(choice_.step);
     columns.loss = text(choice_.loss);
     columns.grad_norm = text(choice_.grad_norm);
@@ -211,7 +210,7 @@ class Chooser {
     if (format_ == Format::csv && seen_.empty()) throw InputError("it has a header but no rows");
     throw InputError(fmt::format(
         "read as {}, it has no training loss. Name one with --loss NAME{}.{}",
-        formats[static_cast<std::size_t>(format_)].in_words,
+        name_of(format_).in_words,
         format_ == Format::console ? ", or describe its lines with --pattern REGEX" : "", offer()));
   }
 

@@ -3,11 +3,63 @@
 #include <cstdint>
 #include <exception>
 #include <filesystem>
+#include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
+// From a file to its bytes and its lines.
 namespace spikeguard::logs {
+
+/// The sizes past which a log is refused. docs/logs.md lists them.
+namespace limits {
+
+inline constexpr std::size_t mebibyte = std::size_t{1} << 20;
+
+inline constexpr std::size_t line_bytes = 4 * mebibyte;
+inline constexpr std::size_t json_bytes = 1024 * mebibyte;
+inline constexpr std::size_t json_depth = 64;
+inline constexpr std::size_t event_bytes = 1024 * mebibyte;
+inline constexpr std::size_t event_runs = 256;
+inline constexpr std::size_t names = 100'000;
+/// How far a log is read ahead to choose its columns.
+inline constexpr std::size_t surveyed_values = 1'000'000;
+/// A longer name is cut short, not refused.
+inline constexpr std::size_t name_bytes = 512;
+
+}  // namespace limits
+
+/// What the user is told about a log. Warnings wait until the columns have been announced.
+class Notes {
+ public:
+  Notes(std::string log, std::function<void(const std::string&)> sink)
+      : log_(std::move(log)), sink_(std::move(sink)) {}
+
+  void say(const std::string& text) const {
+    if (sink_) sink_(text);
+  }
+  /// Only the first warning on each topic is passed on.
+  void warn(std::string_view topic, const std::string& text) {
+    if (!topics_.emplace(topic).second) return;
+    held_.push_back("Warning: " + log_ + ": " + text);
+    if (released_) release();
+  }
+  void warn_cut_off() { warn("cut", "its end is cut off; the unfinished part was left out"); }
+  void release() {
+    released_ = true;
+    for (const std::string& text : std::exchange(held_, {})) say(text);
+  }
+
+ private:
+  std::string log_;
+  std::function<void(const std::string&)> sink_;
+  std::set<std::string> topics_;
+  std::vector<std::string> held_;
+  bool released_ = false;
+};
 
 enum class Follow {
   no,        ///< the end of the file is the end of the log
@@ -17,8 +69,6 @@ enum class Follow {
 
 /// A followed file was cut short, overwritten or replaced, and must be read again.
 struct Rewritten : std::exception {};
-
-class Decoder;
 
 /// The bytes of a file or of standard input (`-`), unzipped, and as UTF-8 if they were UTF-16.
 class Input {
@@ -42,6 +92,8 @@ class Input {
   bool interrupted() const;
 
  private:
+  class Decoder;
+
   std::size_t read_file(std::string& chunk);
   bool overwritten() const;
   bool replaced() const;
@@ -54,10 +106,37 @@ class Input {
   bool given_up_ = false;
   std::int64_t offset_ = 0;
   std::string last_read_;
-  std::unique_ptr<Decoder> gzip_;
-  std::unique_ptr<Decoder> unicode_;
+  std::unique_ptr<Decoder> decoder_;
   std::string buffer_;
   std::size_t consumed_ = 0;
 };
+
+/// The lines of a text, without terminal codes. A carriage return ends a line too, since progress
+/// bars use it to draw the next one.
+class Lines {
+ public:
+  Lines(std::unique_ptr<Input> input, Notes& notes);
+
+  /// False if there is no whole line now. The line is valid until the next call.
+  bool next(std::string_view& line);
+  /// The last line's number, as an editor counts it.
+  std::int64_t number() const { return number_; }
+  /// The last line had no line end, so it may have been cut off.
+  bool open_ended() const { return open_ended_; }
+  bool ended() const { return input_->ended(); }
+
+ private:
+  std::unique_ptr<Input> input_;
+  Notes& notes_;
+  std::string cleaned_;
+  std::size_t searched_ = 0;
+  std::int64_t number_ = 0;
+  char last_end_ = '\n';
+  bool line_feeds_ = false;
+  bool open_ended_ = false;
+};
+
+/// The first lines that `Lines` would give for a text, less the blank ones, which it also skips.
+std::vector<std::string> first_lines(std::string_view text, bool whole, std::size_t count);
 
 }  // namespace spikeguard::logs

@@ -1,20 +1,66 @@
 #include "analysis/log_reader.hpp"
 
+#include <cmath>
 #include <deque>
+#include <iterator>
+#include <ostream>
 #include <utility>
 
 #include <fmt/format.h>
 
 #include "logs/choice.hpp"
-#include "logs/line_filter.hpp"
-#include "logs/recognise.hpp"
-#include "logs/row_history.hpp"
+#include "logs/formats.hpp"
 #include "logs/rows.hpp"
-#include "logs/strings.hpp"
-#include "logs/survey.hpp"
 #include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {
+namespace {
+
+// Remembers the rows of a followed log. Loggers write a file anew to add a column or to go back
+// to a checkpoint, and the rows that it still has must not be reported twice.
+class RowHistory {
+ public:
+  // The file is about to be read again from its start.
+  void rewind() { read_ = 0; }
+
+  // There is nothing more in the file for now, so the rows not met again are gone.
+  void reached_end() {
+    if (read_ == digests_.size()) return;
+    digests_.resize(read_);
+    went_back_ = true;
+  }
+
+  // Marks the first new row after some were lost as a restart.
+  bool is_new(Row& row) {
+    std::uint64_t digest = mixed(0, static_cast<double>(row.step));
+    for (const auto& value : {row.loss, row.grad_norm}) digest = mixed(digest, value.value_or(0));
+    for (const auto& value : row.signals) digest = mixed(digest, value.value_or(0));
+    if (read_ < digests_.size() && digests_[read_] == digest) {
+      ++read_;
+      return false;
+    }
+    reached_end();
+    row.restart = row.restart || went_back_;
+    went_back_ = false;
+    digests_.push_back(digest);
+    ++read_;
+    return true;
+  }
+
+ private:
+  std::vector<std::uint64_t> digests_;
+  std::size_t read_ = 0;
+  bool went_back_ = false;
+};
+
+void append_cell(fmt::memory_buffer& line, const std::optional<double>& value) {
+  line.push_back(',');
+  if (!value) return;
+  // The sign of a NaN means nothing, and not every reader takes "-nan".
+  fmt::format_to(std::back_inserter(line), "{}", std::isnan(*value) ? std::abs(*value) : *value);
+}
+
+}  // namespace
 
 struct LogReader::Impl {
   static constexpr int waits_for_rest_of_row = 10;
@@ -77,8 +123,7 @@ struct LogReader::Impl {
     const Columns& columns = choice.columns;
     std::string text =
         fmt::format("Reading {} as {}: loss {}, gradient norm {}, step {}", name,
-                    columns.own_log ? "spikeguard's own log"
-                                    : formats[static_cast<std::size_t>(log.format)].in_words,
+                    columns.own_log ? "spikeguard's own log" : name_of(log.format).in_words,
                     choice.loss ? shown(columns.loss) : "none",
                     choice.grad_norm ? shown(columns.grad_norm) : "none",
                     choice.step ? shown(columns.step) : "counted from 0");
@@ -201,6 +246,22 @@ const Columns& LogReader::columns() const { return impl_->choice.columns; }
 
 bool LogReader::next(Row& row) {
   return impl_->naming_the_log([&] { return impl_->next_across_rewrites(row); });
+}
+
+void write_converted(LogReader& reader, std::ostream& out) {
+  out << "step,loss,grad_norm";
+  for (const std::string& signal : reader.columns().signals) out << ',' << csv_text(signal);
+  out << '\n';
+  fmt::memory_buffer line;
+  for (Row row; out && reader.next(row); line.clear()) {
+    fmt::format_to(std::back_inserter(line), "{}", row.step);
+    append_cell(line, row.loss);
+    append_cell(line, row.grad_norm);
+    for (const auto& value : row.signals) append_cell(line, value);
+    line.push_back('\n');
+    out.write(line.data(), static_cast<std::streamsize>(line.size()));
+  }
+  if (!out.flush()) throw Error("cannot write the converted log");
 }
 
 }  // namespace spikeguard::logs

@@ -7,10 +7,64 @@
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <vector>
 
-#include "logs/vocabulary.hpp"
-
+// The names in a log, and what their words say about the values.
 namespace spikeguard::logs {
+
+/// How well a name fits the training loss, worst first.
+enum class LossFit {
+  none,
+  auxiliary,  ///< z_loss, aux_loss: never taken unasked
+  implied,    ///< "train", as against "val"
+  component,  ///< policy_loss, loss_bbox
+  averaged,   ///< loss_epoch, avg_loss
+  objective,  ///< lm loss
+  plain,      ///< loss, train/loss, total_loss
+};
+
+/// How well a name fits the step, worst first.
+enum class StepFit { none, epoch, guess, batch, iteration, timestep, step, global_step };
+
+/// What part of a run some values belong to.
+enum class Phase { unsaid, training, validation, summary };
+
+/// What the words of a name say about its values.
+struct Meaning {
+  /// Whatever the phase.
+  LossFit loss = LossFit::none;
+  /// 0: not the norm of the whole gradient, 1: perhaps, or an average of it, 2: plainly so.
+  int grad_norm = 0;
+  StepFit step = StepFit::none;
+  Phase phase = Phase::unsaid;
+  bool rank = false;
+  bool anonymous = false;     ///< "value", "y": named by something else
+  bool names_phase = false;   ///< a column of "train" and "val"
+  bool names_metric = false;  ///< a column that says what "value" is
+  bool closes_run = false;    ///< only a closing summary has it
+
+  bool held_out() const { return phase == Phase::validation || phase == Phase::summary; }
+  bool training_loss() const { return loss != LossFit::none && !held_out(); }
+  bool measures() const { return loss != LossFit::none || grad_norm > 0; }
+  bool places() const { return step != StepFit::none || rank; }
+};
+
+Meaning meaning_of(std::string_view name);
+
+/// These take one word in lower case.
+Phase phase_of_word(std::string_view word);
+bool is_step_word(std::string_view word);
+/// It changes what a step word after it means: "global step", "per step".
+bool qualifies_step(std::string_view word);
+bool is_unit(std::string_view word);
+bool is_log_level(std::string_view word);
+
+/// In lower case, split at punctuation, digits and humps: "train/lmLoss2" is train lm loss 2.
+std::vector<std::string> words_of(std::string_view name);
+/// What stands before the " - " of "run - train/loss", if anything.
+std::string_view run_of(std::string_view name);
+/// What stands after the run and the last slash.
+std::string_view leaf_of(std::string_view name);
 
 using NameId = std::size_t;
 

@@ -7,7 +7,6 @@
 
 #include <fmt/format.h>
 
-#include "logs/strings.hpp"
 #include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {

@@ -8,8 +8,7 @@
 
 #include "logs/input.hpp"
 #include "logs/names.hpp"
-#include "logs/notes.hpp"
-#include "logs/numbers.hpp"
+#include "logs/text.hpp"
 
 namespace spikeguard::logs {
 
@@ -56,16 +55,6 @@ struct Record {
   LineShape shape;
 
   std::optional<double> find(NameId name) const;
-};
-
-/// One format's reader.
-class Source {
- public:
-  virtual ~Source() = default;
-  /// Overwrites `record`, or returns false if there is none now.
-  virtual bool next(Record& record) = 0;
-  /// After `next` returned false: there never will be one.
-  virtual bool ended() const = 0;
 };
 
 /// Collects a record, and applies the rules that hold in every format.

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <string>
 
-#include "record/exclusion_text.hpp"
+#include "spikeguard/detail/record.hpp"
 
 // Files that the user named. Each call throws InputError if its file cannot be used.
 namespace spikeguard::cli {

@@ -6,10 +6,140 @@
 
 #include <fmt/format.h>
 
-#include "spikeguard/detail/text.hpp"
 #include "spikeguard/errors.hpp"
 
 namespace spikeguard {
+namespace {
+
+constexpr int exclusions_version = 1;
+constexpr std::string_view header_opening = R"({"type":"header",)";
+// No header is longer. More NULs than this once held lines, so they are damage.
+constexpr std::size_t longest_torn_header = 512;
+
+// The size without trailing NULs, and without half a UTF-16 unit.
+std::size_t size_without_padding(std::string_view bytes, Encoding encoding) {
+  const std::string nul = from_utf8(std::string(1, '\0'), encoding);
+  bytes.remove_suffix(bytes.size() % nul.size());
+  while (bytes.ends_with(nul)) bytes.remove_suffix(nul.size());
+  return bytes.size();
+}
+
+std::size_t start_of_last_line(std::string_view bytes, Encoding encoding) {
+  const std::string newline = from_utf8("\n", encoding);
+  while (!bytes.empty() && !bytes.ends_with(newline)) bytes.remove_suffix(newline.size());
+  return bytes.size();
+}
+
+// Somebody else's one-line file must not pass for a torn header, or it would be overwritten.
+bool is_torn_line(std::string_view text, bool after_header) {
+  const bool ours =
+      after_header || header_opening.starts_with(text.substr(0, header_opening.size()));
+  return ours && text.starts_with('{') && is_unfinished_json(text);
+}
+
+// A later header may add fields that the first did not know.
+void read_header_fields(const Fields& header, DataOrder& order) {
+  header.version(exclusions_version);
+  for (const auto& [key, member] : data_order_fields) {
+    if (!header.has(key)) continue;
+    if (order.*member && order.*member != header.integer(key)) {
+      header.refuse(key, fmt::format("{}, as in the header above", *(order.*member)));
+    }
+    order.*member = header.integer(key);
+  }
+}
+
+void read_exclusion_line(std::string_view text, ExclusionRecord& record, TextLayout& layout) {
+  const Json json = parse_json(text, "it");
+  if (json.is_object() && json.contains("type") && json["type"] == "header") {
+    read_header_fields(Fields(json), record.order);
+    layout.has_header = true;
+  } else if (layout.has_header) {
+    record.exclusions.add(line_from_json(json));
+  } else {
+    throw InputError(
+        fmt::format("an excluded-batches file begins with the line {}\"version\":{}}}, not with {}",
+                    header_opening, exclusions_version, excerpt(text)));
+  }
+}
+
+// Throws InputError that names the file and line.
+std::pair<ExclusionRecord, TextLayout> parse_exclusions(std::string_view bytes,
+                                                        const std::filesystem::path& file) {
+  ExclusionRecord record;
+  TextLayout layout{.encoding = byte_order_mark(bytes).encoding};
+  layout.size = size_without_padding(bytes, layout.encoding);
+  const std::string text = to_plain_utf8(bytes.substr(0, layout.size));
+  layout.crlf = text.find("\r\n") != std::string::npos;
+
+  std::size_t number = 1;
+  const auto at_line = [&](std::string_view message) {
+    return fmt::format("{}, line {}: {}", printable(file.native()), number, message);
+  };
+  std::string_view torn;
+  for (std::string_view rest = text; !rest.empty();) {
+    const std::string_view line = rest.substr(0, rest.find('\n'));
+    const bool ended = line.size() < rest.size();
+    rest.remove_prefix(std::min(rest.size(), line.size() + 1));
+    if (!ended && is_torn_line(line, layout.has_header)) {
+      torn = line;
+      layout.size = start_of_last_line(bytes.substr(0, layout.size), layout.encoding);
+      break;
+    }
+    try {
+      if (line.find_first_not_of(" \t\r") != std::string_view::npos) {
+        read_exclusion_line(line, record, layout);
+      }
+    } catch (const InputError& error) {
+      throw InputError(at_line(error.what()));
+    }
+    layout.line_open = !ended;
+    if (ended) ++number;
+  }
+
+  const std::size_t lost = bytes.size() - layout.size;
+  if (!layout.has_header && lost > longest_torn_header) {
+    throw InputError(at_line(fmt::format("it is damaged: {} bytes hold no header", lost)));
+  }
+  if (lost > 0) {
+    record.warnings.push_back(at_line(
+        fmt::format("left out a torn last line, as an interrupted write leaves it: {}",
+                    torn.empty() ? fmt::format("{} bytes of padding", lost) : excerpt(torn, 120))));
+  } else if (!layout.has_header && !bytes.empty()) {
+    record.warnings.push_back(fmt::format("{} has only blank lines", printable(file.native())));
+  }
+  // A byte order mark goes with a torn first line.
+  if (layout.size == 0) layout = {};
+  return {std::move(record), layout};
+}
+
+// The bytes that add a header (unless null) and these lines to a file. Throws InputError for a
+// line that would not load again.
+std::string format_exclusions(const DataOrder* header, std::span<const ExclusionLine> lines,
+                              const TextLayout& layout) {
+  const std::string_view newline = layout.crlf ? "\r\n" : "\n";
+  std::string text(layout.line_open ? newline : "");
+  const auto add = [&](const Json& json) {
+    // As ASCII, a line suits whichever encoding an editor chose, and is safe on a terminal.
+    text += json.dump(-1, ' ', true, Json::error_handler_t::replace);
+    text += newline;
+  };
+  if (header != nullptr) {
+    Json json = {{"type", "header"}, {"version", exclusions_version}};
+    for (const auto& [key, member] : data_order_fields) {
+      if (header->*member) json[key] = *(header->*member);
+    }
+    add(json);
+  }
+  for (const ExclusionLine& line : lines) {
+    const Json json = line_to_json(line);
+    line_from_json(json);
+    add(json);
+  }
+  return from_utf8(text, layout.encoding);
+}
+
+}  // namespace
 
 std::filesystem::path exclusion_path(const std::filesystem::path& path) {
   std::error_code ignored;

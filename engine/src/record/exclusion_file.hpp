@@ -6,8 +6,8 @@
 #include <string>
 #include <string_view>
 
-#include "record/exclusion_text.hpp"
 #include "spikeguard/detail/record.hpp"
+#include "spikeguard/detail/text.hpp"
 #include "storage/files.hpp"
 
 namespace spikeguard {
@@ -15,6 +15,17 @@ namespace spikeguard {
 /// Throws InputError, naming `file` and the field, if both orders know a field and differ in it.
 void require_same_order(const std::filesystem::path& file, const DataOrder& of_file,
                         const DataOrder& of_run);
+
+/// How a file was saved and how it ends: all that a writer needs to add to it.
+struct TextLayout {
+  Encoding encoding = Encoding::utf8;
+  bool crlf = false;
+  bool has_header = false;
+  /// The last line that is kept has no newline.
+  bool line_open = false;
+  /// The bytes to keep. A crash left whatever follows them.
+  std::uint64_t size = 0;
+};
 
 /// The one writer of an excluded-batches file. It holds a lock on it for as long as it lives.
 class ExclusionFile {

@@ -9,7 +9,6 @@
 
 #include "spikeguard/detail/text.hpp"
 #include "spikeguard/errors.hpp"
-#include "storage/digits.hpp"
 
 namespace spikeguard {
 namespace {

@@ -10,7 +10,7 @@
 
 #include "record/event_records.hpp"
 #include "record/metrics_file.hpp"
-#include "storage/digits.hpp"
+#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard {
 namespace {

@@ -7,17 +7,26 @@
 #include <utility>
 
 #include <fmt/format.h>
+#include <boost/endian/arithmetic.hpp>
 
 #include "spikeguard/detail/text.hpp"
-#include "storage/digits.hpp"
-#include "storage/little_endian.hpp"
 
 namespace spikeguard {
 namespace {
 
+using boost::endian::little_int64_t;
+using boost::endian::little_uint32_t;
+using boost::endian::little_uint64_t;
+
 constexpr std::string_view checkpoint_magic = "SPKGCKPT";
 constexpr std::uint32_t checkpoint_version = 1;
 constexpr std::string_view checkpoint_prefix = "checkpoint-";
+
+// Stands before each name in the table of sections.
+struct SectionSizes {
+  little_uint64_t name;
+  little_uint64_t content;
+};
 
 std::string checkpoint_file_name(std::int64_t batch) {
   return fmt::format("{}{:012}.ckpt", checkpoint_prefix, batch);
@@ -52,15 +61,15 @@ class CheckpointReader {
     return bytes;
   }
 
-  template <class T>
-  T take_number() {
-    return get_little_endian<T>(take(sizeof(T)));
+  template <class Stored>
+  Stored take() {
+    return from_bytes<Stored>(take(sizeof(Stored)));
   }
 
   // Each checksum covers all bytes before it.
   void take_checksum() {
     const std::uint32_t expected = crc_;
-    if (take_number<std::uint32_t>() != expected) damaged("it fails its checksum");
+    if (take<little_uint32_t>() != expected) damaged("it fails its checksum");
   }
 
   bool at_end() { return peek(1).empty(); }
@@ -112,23 +121,20 @@ void CheckpointFolder::write(std::int64_t batch,
 
   std::string table;
   for (const auto& [name, content] : sections) {
-    put_little_endian<std::uint64_t>(table, name.size());
-    put_little_endian<std::uint64_t>(table, content.size());
-    table += name;
+    table.append(bytes_of(SectionSizes{name.size(), content.size()})).append(name);
   }
   std::string head(checkpoint_magic);
-  put_little_endian(head, checkpoint_version);
-  put_little_endian(head, extend_crc32(0, head));
-  put_little_endian(head, static_cast<std::uint64_t>(batch));
-  put_little_endian<std::uint64_t>(head, table.size());
+  head += bytes_of<little_uint32_t>(checkpoint_version);
+  head += bytes_of<little_uint32_t>(extend_crc32(0, head));
+  head += bytes_of<little_int64_t>(batch);
+  head += bytes_of<little_uint64_t>(table.size());
   head += table;
 
   std::vector<std::string_view> pieces{head};
   for (const auto& section : sections) pieces.push_back(section.second);
   std::uint32_t crc = 0;
   for (const std::string_view piece : pieces) crc = extend_crc32(crc, piece);
-  std::string checksum;
-  put_little_endian(checksum, crc);
+  const std::string checksum = bytes_of<little_uint32_t>(crc);
   pieces.emplace_back(checksum);
   files_->replace(path(batch), pieces);
 }
@@ -138,26 +144,24 @@ std::map<std::string, std::string> CheckpointFolder::read(std::int64_t batch) co
   if (reader.take(checkpoint_magic.size()) != checkpoint_magic) {
     reader.damaged("it does not begin as a checkpoint does");
   }
-  const auto version = reader.take_number<std::uint32_t>();
+  const std::uint32_t version = reader.take<little_uint32_t>();
   reader.take_checksum();
   if (version != checkpoint_version) {
     throw InputError(fmt::format(
         "{} has format version {}, and this spikeguard reads up to {}; upgrade spikeguard",
         printable(path(batch).native()), version, checkpoint_version));
   }
-  const auto stored_batch = static_cast<std::int64_t>(reader.take_number<std::uint64_t>());
-  const std::string table = reader.take(reader.take_number<std::uint64_t>());
+  const std::int64_t stored_batch = reader.take<little_int64_t>();
+  const std::string table = reader.take(reader.take<little_uint64_t>());
 
-  constexpr std::size_t entry_size = 2 * sizeof(std::uint64_t);
   std::map<std::string, std::string> sections;
   for (std::string_view rest = table; !rest.empty();) {
-    if (rest.size() < entry_size ||
-        get_little_endian<std::uint64_t>(rest) > rest.size() - entry_size) {
+    const auto sizes = from_bytes<SectionSizes>(rest);
+    if (rest.size() < sizeof sizes || sizes.name > rest.size() - sizeof sizes) {
       reader.damaged("its table of sections is broken");
     }
-    const std::string name(rest.substr(entry_size, get_little_endian<std::uint64_t>(rest)));
-    sections[name] = reader.take(get_little_endian<std::uint64_t>(rest, sizeof(std::uint64_t)));
-    rest.remove_prefix(entry_size + name.size());
+    sections[std::string(rest.substr(sizeof sizes, sizes.name))] = reader.take(sizes.content);
+    rest.remove_prefix(sizeof sizes + sizes.name);
   }
   reader.take_checksum();
   if (!reader.at_end()) reader.damaged("it goes on after its checksum");

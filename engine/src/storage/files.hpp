@@ -69,4 +69,17 @@ inline constexpr std::string_view partial_suffix = ".partial";
 
 Files& real_files();
 
+/// These take a type whose layout is the stored one, such as Boost.Endian's numbers.
+template <class Stored>
+std::string bytes_of(const Stored& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+/// Bytes that are missing count as zeros.
+template <class Stored>
+Stored from_bytes(std::string_view bytes) {
+  Stored value{};
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
+  return value;
+}
+
 }  // namespace spikeguard

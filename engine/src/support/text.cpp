@@ -1,35 +1,30 @@
 #include "spikeguard/detail/text.hpp"
 
-#include <algorithm>
-#include <cstdint>
+#include <charconv>
 
 #include <fmt/format.h>
+#include <boost/endian/conversion.hpp>
+#include <boost/nowide/utf/convert.hpp>
 
 namespace spikeguard {
 namespace {
 
-// The length of the character that begins `text`, or 0 for a control character or broken UTF-8.
-std::size_t printable_length(std::string_view text) {
-  const auto byte = [text](std::size_t i) { return static_cast<unsigned char>(text[i]); };
-  if (byte(0) < 0x80) return byte(0) >= 0x20 && byte(0) != 0x7f ? 1 : 0;
-  if (byte(0) < 0xc2 || byte(0) > 0xf4) return 0;
-  const std::size_t length = byte(0) < 0xe0 ? 2 : byte(0) < 0xf0 ? 3 : 4;
-  if (text.size() < length) return 0;
-  for (std::size_t i = 1; i < length; ++i) {
-    if ((byte(i) & 0xc0) != 0x80) return 0;
+namespace utf = boost::nowide::utf;
+
+// Turns UTF-16 from the encoding's byte order into this machine's, or back.
+void reorder_units(std::u16string& units, Encoding encoding) {
+  using boost::endian::order;
+  const order stored = encoding == Encoding::utf16_big_endian ? order::big : order::little;
+  for (char16_t& unit : units) {
+    unit = boost::endian::conditional_reverse<std::uint16_t>(unit, stored, order::native);
   }
-  const bool c1_control = byte(0) == 0xc2 && byte(1) < 0xa0;
-  const bool overlong = (byte(0) == 0xe0 && byte(1) < 0xa0) || (byte(0) == 0xf0 && byte(1) < 0x90);
-  const bool no_character =
-      (byte(0) == 0xed && byte(1) >= 0xa0) || (byte(0) == 0xf4 && byte(1) >= 0x90);
-  return c1_control || overlong || no_character ? 0 : length;
 }
 
-void append_utf8(std::string& out, std::uint32_t code) {
-  const int trailing = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  const std::uint32_t lead = trailing == 0 ? 0 : 0xff80U >> trailing;
-  out += static_cast<char>((lead | code >> (6 * trailing)) & 0xff);
-  for (int i = trailing - 1; i >= 0; --i) out += static_cast<char>(0x80 | (code >> (6 * i) & 0x3f));
+std::u16string utf16_units(std::string_view bytes, Encoding encoding) {
+  std::u16string units(bytes.size() / 2, 0);
+  bytes.copy(reinterpret_cast<char*>(units.data()), 2 * units.size());
+  reorder_units(units, encoding);
+  return units;
 }
 
 }  // namespace
@@ -37,17 +32,23 @@ void append_utf8(std::string& out, std::uint32_t code) {
 std::string printable(std::string_view text) {
   std::string out;
   while (!text.empty()) {
-    const std::size_t length = printable_length(text);
-    if (length == 0) out += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
-    out += text.substr(0, length);
-    text.remove_prefix(std::max<std::size_t>(length, 1));
+    auto end = text.begin();
+    const utf::code_point code = utf::utf_traits<char>::decode(end, text.end());
+    const bool is_control = code < 0x20 || (code >= 0x7f && code < 0xa0);
+    if (is_control || !utf::is_valid_codepoint(code)) {
+      out += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
+      text.remove_prefix(1);
+    } else {
+      out += std::string_view(text.begin(), end);
+      text = {end, text.end()};
+    }
   }
   return out;
 }
 
 std::string excerpt(std::string_view text, std::size_t length) {
   if (text.size() <= length) return printable(text);
-  while (length > 0 && (static_cast<unsigned char>(text[length]) & 0xc0) == 0x80) --length;
+  while (length > 0 && utf::utf_traits<char>::is_trail(text[length])) --length;
   return printable(text.substr(0, length)) + "...";
 }
 
@@ -76,25 +77,43 @@ std::string csv_text(std::string_view text) {
   return quoted + '"';
 }
 
+std::optional<std::int64_t> parse_digits(std::string_view digits) {
+  std::int64_t number = 0;
+  if (digits.find_first_not_of("0123456789") != std::string_view::npos) return std::nullopt;
+  const auto result = std::from_chars(digits.data(), digits.data() + digits.size(), number);
+  if (result.ec != std::errc()) return std::nullopt;
+  return number;
+}
+
+ByteOrderMark byte_order_mark(std::string_view bytes) {
+  if (bytes.starts_with("\xff\xfe")) return {Encoding::utf16_little_endian, 2};
+  if (bytes.starts_with("\xfe\xff")) return {Encoding::utf16_big_endian, 2};
+  return {Encoding::utf8, bytes.starts_with("\xef\xbb\xbf") ? 3U : 0U};
+}
+
+std::string to_utf8(std::string_view bytes, Encoding encoding) {
+  if (encoding == Encoding::utf8) return std::string(bytes);
+  const std::u16string units = utf16_units(bytes, encoding);
+  return utf::convert_string<char>(units.data(), units.data() + units.size());
+}
+
+std::string from_utf8(std::string_view text, Encoding encoding) {
+  if (encoding == Encoding::utf8) return std::string(text);
+  std::u16string units = utf::convert_string<char16_t>(text.data(), text.data() + text.size());
+  reorder_units(units, encoding);
+  return {reinterpret_cast<const char*>(units.data()), 2 * units.size()};
+}
+
+std::size_t size_of_whole_utf16(std::string_view bytes, Encoding encoding) {
+  const std::size_t size = bytes.size() / 2 * 2;
+  const bool half_a_pair = size > 0 && utf::utf_traits<char16_t>::is_first_surrogate(
+                                           utf16_units(bytes.substr(size - 2), encoding)[0]);
+  return half_a_pair ? size - 2 : size;
+}
+
 std::string to_plain_utf8(std::string_view bytes) {
-  if (bytes.starts_with("\xef\xbb\xbf")) return std::string(bytes.substr(3));
-  const bool little_endian = bytes.starts_with("\xff\xfe");
-  if (!little_endian && !bytes.starts_with("\xfe\xff")) return std::string(bytes);
-  const auto unit = [&](std::size_t at) -> std::uint32_t {
-    const std::uint32_t first = static_cast<unsigned char>(bytes[at]);
-    const std::uint32_t second = static_cast<unsigned char>(bytes[at + 1]);
-    return little_endian ? second << 8 | first : first << 8 | second;
-  };
-  std::string out;
-  for (std::size_t at = 2; at + 1 < bytes.size(); at += 2) {
-    std::uint32_t code = unit(at);
-    if ((code & 0xfc00) == 0xd800 && at + 3 < bytes.size() && (unit(at + 2) & 0xfc00) == 0xdc00) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3ff) << 10 | (unit(at) & 0x3ff));
-    }
-    append_utf8(out, code);
-  }
-  return out;
+  const ByteOrderMark mark = byte_order_mark(bytes);
+  return to_utf8(bytes.substr(mark.size), mark.encoding);
 }
 
 }  // namespace spikeguard

@@ -22,6 +22,8 @@ double number_from_json(const Json& value);
 std::string dump_json(const Json& value, int indent = -1);
 /// Throws InputError that begins with `what`, also for a key that an object has twice.
 Json parse_json(std::string_view text, std::string_view what);
+/// The text is sound as far as it goes, but ends early. A typing error fails before the end.
+bool is_unfinished_json(std::string_view text);
 
 /// Typed access to an object's fields. Each error is an InputError that names the field.
 /// A field that is null counts as missing. The object must outlive this.

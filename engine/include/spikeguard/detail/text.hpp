@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -18,6 +20,24 @@ std::string name_ranks(std::span<const int> ranks);
 
 /// A CSV cell that a spreadsheet takes as text, never as a formula.
 std::string csv_text(std::string_view text);
+
+/// The number that `digits` spells; empty for a sign, any other character or an overflow.
+std::optional<std::int64_t> parse_digits(std::string_view digits);
+
+enum class Encoding { utf8, utf16_little_endian, utf16_big_endian };
+
+struct ByteOrderMark {
+  Encoding encoding = Encoding::utf8;
+  /// 0 if the text has none.
+  std::size_t size = 0;
+};
+
+ByteOrderMark byte_order_mark(std::string_view bytes);
+/// Broken UTF-16 becomes U+FFFD, and UTF-8 is passed on unchecked.
+std::string to_utf8(std::string_view bytes, Encoding encoding);
+std::string from_utf8(std::string_view text, Encoding encoding);
+/// The size of a piece of UTF-16, less a last character that the next piece has to complete.
+std::size_t size_of_whole_utf16(std::string_view bytes, Encoding encoding);
 
 /// A small file that an editor may have saved with a byte order mark or as UTF-16, as UTF-8.
 std::string to_plain_utf8(std::string_view bytes);

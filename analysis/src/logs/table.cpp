@@ -1,19 +1,89 @@
-#include "logs/formats/table_layout.hpp"
-
 #include <algorithm>
+#include <set>
 #include <tuple>
 
-#include "logs/formats/cells.hpp"
-#include "logs/limits.hpp"
-#include "logs/record.hpp"
-#include "logs/strings.hpp"
-#include "logs/vocabulary.hpp"
+#include <fmt/format.h>
+
+#include "logs/formats.hpp"
+#include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {
 namespace {
 
 constexpr char single_column = '\n';
 constexpr std::size_t longest_title = 10;
+
+// Splits the lines of a table. With a space as the delimiter, any run of blanks separates.
+class CellSplitter {
+ public:
+  explicit CellSplitter(char delimiter) : delimiter_(delimiter) {}
+
+  // Trimmed and unquoted. Valid until the next `feed`.
+  const std::vector<std::string_view>& cells() const { return cells_; }
+  bool inside_quotes() const { return quoted_; }
+  std::size_t bytes() const { return text_.size(); }
+
+  // Returns false if a quoted cell goes on, which the next line then continues.
+  bool feed(std::string_view line) {
+    if (quoted_) {
+      text_ += ' ';
+    } else {
+      text_.clear();
+      ends_.clear();
+      if (delimiter_ == ' ') line = trimmed(line);
+    }
+    bool cell_begun = quoted_;
+    for (std::size_t at = 0; at < line.size(); ++at) {
+      const char c = line[at];
+      if (quoted_) {
+        if (c == '"' && char_at(line, at + 1) != '"') {
+          quoted_ = false;
+        } else {
+          text_ += c;
+          at += c == '"' ? 1 : 0;
+        }
+      } else if (delimiter_ == ' ' ? is_blank(c) : c == delimiter_) {
+        if (delimiter_ != ' ' || cell_begun) ends_.push_back(text_.size());
+        cell_begun = false;
+      } else if (c == '"' && !cell_begun) {
+        quoted_ = cell_begun = true;
+      } else {
+        text_ += c;
+        cell_begun = cell_begun || !is_blank(c);
+      }
+    }
+    cells_.clear();
+    if (quoted_) return false;
+    ends_.push_back(text_.size());
+    std::size_t start = 0;
+    for (const std::size_t end : ends_) {
+      cells_.push_back(trimmed(std::string_view(text_).substr(start, end - start)));
+      start = end;
+    }
+    return true;
+  }
+
+ private:
+  char delimiter_;
+  bool quoted_ = false;
+  std::string text_;
+  std::vector<std::size_t> ends_;
+  std::vector<std::string_view> cells_;
+};
+
+bool is_comment(std::string_view line) {
+  if (!line.starts_with('#')) return false;
+  // A spreadsheet's "#N/A" or "#DIV/0!" is a cell.
+  const std::string_view cell = line.substr(0, line.find_first_of(",;\t "));
+  return cell != "#N/A" && !(is_upper(char_at(cell, 1)) && cell.find_first_of("!?") != cell.npos);
+}
+
+// A header cell, less a comment sign before it and the quote that shields it from spreadsheets.
+std::string_view column_name(std::string_view cell) {
+  if (cell.starts_with('#')) return trimmed(cell.substr(1));
+  const bool shielded = cell.starts_with('\'') && cell.find_first_of("=+-@") == 1;
+  return cell.substr(shielded ? 1 : 0);
+}
 
 struct SplitLine {
   std::size_t index = 0;
@@ -59,7 +129,7 @@ int count_known_columns(const SplitLine& line) {
   bool grad_norm = false;
   bool step = false;
   for (const std::string& cell : line.cells) {
-    const Meaning meaning = meaning_of(std::string_view(cell).substr(0, limits::name_bytes));
+    const Meaning meaning = meaning_of(cell);
     loss = loss || meaning.loss > LossFit::implied;
     grad_norm = grad_norm || meaning.grad_norm > 0;
     step = step || meaning.step != StepFit::none;
@@ -140,8 +210,9 @@ std::optional<TableLayout> without_header(const SplitLines& lines, char delimite
   if (first == lines.end()) return std::nullopt;
   const auto first_at = static_cast<std::size_t>(first - lines.begin());
   const std::size_t width = first->cells.size();
-  if (!mostly_rows(lines, first_at, width, delimiter) || !outweighs_title(lines, first_at))
+  if (!mostly_rows(lines, first_at, width, delimiter) || !outweighs_title(lines, first_at)) {
     return std::nullopt;
+  }
   const DecimalMark mark = find_decimal_mark(lines, first_at, delimiter);
   std::vector<std::vector<double>> rows;
   for (const SplitLine& line : lines) {
@@ -160,6 +231,121 @@ std::optional<TableLayout> without_header(const SplitLines& lines, char delimite
   if (width == 1 && delimiter != single_column) return std::nullopt;
   return TableLayout{delimiter, mark, positional_names(rows), first->index};
 }
+
+class TableSource final : public LineSource {
+ public:
+  TableSource(std::unique_ptr<Input> input, TableLayout layout, Context& context)
+      : LineSource(std::move(input), context),
+        layout_(std::move(layout)),
+        splitter_(layout_.delimiter) {
+    set_header({layout_.header.begin(), layout_.header.end()});
+  }
+
+  bool next(Record& record) override {
+    for (std::string_view line; lines_.next(line);) {
+      if (layout_.lines_above > 0) {
+        --layout_.lines_above;
+        continue;
+      }
+      if (!splitter_.inside_quotes()) {
+        if (is_comment(line)) continue;
+        row_line_ = lines_.number();
+      }
+      if (splitter_.feed(line)) {
+        if (read_row(record)) return true;
+      } else if (splitter_.bytes() > limits::line_bytes) {
+        fail_on_open_quote();
+      }
+    }
+    if (lines_.ended() && splitter_.inside_quotes()) {
+      if (lines_.number() > row_line_ + 1) fail_on_open_quote();
+      context_.notes.warn_cut_off();
+    }
+    return false;
+  }
+
+ private:
+  using Cells = std::vector<std::string_view>;
+
+  [[noreturn]] void fail_on_open_quote() const {
+    throw InputError(fmt::format("line {} opens a quote that is never closed", row_line_));
+  }
+
+  void set_header(const Cells& cells) {
+    columns_.clear();
+    named_.clear();
+    for (const std::string_view cell : cells) {
+      const std::string_view name = column_name(cell);
+      const std::size_t place = columns_.size() + 1;
+      NameId id = context_.names.id(name.empty() ? fmt::format("column {}", place) : name);
+      // The number in front keeps the name's meaning, so that the user is asked which is meant.
+      if (named_.contains(id)) id = context_.names.id(fmt::format("column {}/{}", place, name));
+      named_.insert(id);
+      columns_.push_back(id);
+    }
+  }
+
+  // A run that was resumed may append its header again, with other columns.
+  bool is_header(const Cells& cells) const {
+    const auto known = std::ranges::count_if(cells, [&](std::string_view cell) {
+      const auto id = context_.names.find(column_name(cell));
+      return id && named_.contains(*id);
+    });
+    return 2 * static_cast<std::size_t>(known) >= std::min(cells.size(), columns_.size()) &&
+           (cells.size() > 1 || columns_.size() == 1);
+  }
+
+  static bool is_total(const Cells& cells) {
+    static const WordSet words("total totals sum mean average avg min max");
+    const auto first = std::ranges::find_if(cells, [](auto cell) { return !cell.empty(); });
+    return first != cells.end() && is_letter(first->front()) && words(lowered(*first));
+  }
+
+  bool read_row(Record& record) {
+    const Cells& cells = splitter_.cells();
+    if (lines_.open_ended() && cells.size() < columns_.size()) {
+      context_.notes.warn_cut_off();
+      return false;
+    }
+    if (std::ranges::none_of(cells, [](auto cell) { return cell_number(cell).has_value(); })) {
+      skip_text(cells);
+      return false;
+    }
+    for (std::size_t i = 0; i < cells.size(); ++i) {
+      if (i < columns_.size()) {
+        const bool ends_file = lines_.open_ended() && i + 1 == cells.size();
+        builder_.add_cell(columns_[i], cells[i], layout_.mark, ends_file);
+      } else if (!cells[i].empty()) {
+        throw InputError(fmt::format(
+            "line {} has {} cells, but the table has {} columns. Two rows may have run together, "
+            "or a cell holds the separator without quotes",
+            row_line_, cells.size(), columns_.size()));
+      }
+    }
+    if (is_total(cells)) builder_.set_phase(Phase::summary);
+    const bool has_text = !builder_.so_far().texts.empty();
+    return builder_.finish(record, row_line_) || has_text;
+  }
+
+  void skip_text(const Cells& cells) {
+    const auto text = std::ranges::find_if(cells, [](std::string_view cell) {
+      return !is_missing(cell) && cell.find_first_not_of("-=+:") != cell.npos;
+    });
+    if (text == cells.end()) return;
+    if (is_header(cells)) {
+      set_header(cells);
+    } else {
+      context_.notes.warn("text", fmt::format("left out rows without a number, such as line {}: {}",
+                                              row_line_, shown(*text)));
+    }
+  }
+
+  TableLayout layout_;
+  CellSplitter splitter_;
+  std::vector<NameId> columns_;
+  std::set<NameId> named_;
+  std::int64_t row_line_ = 0;
+};
 
 }  // namespace
 
@@ -180,17 +366,9 @@ std::optional<TableLayout> find_table(const std::vector<std::string>& lines) {
   return named ? named : unnamed;
 }
 
-bool is_comment(std::string_view line) {
-  if (!line.starts_with('#')) return false;
-  // A spreadsheet's "#N/A" or "#DIV/0!" is a cell.
-  const std::string_view cell = line.substr(0, line.find_first_of(",;\t "));
-  return cell != "#N/A" && !(is_upper(char_at(cell, 1)) && cell.find_first_of("!?") != cell.npos);
-}
-
-std::string_view column_name(std::string_view cell) {
-  if (cell.starts_with('#')) return trimmed(cell.substr(1));
-  const bool shielded = cell.starts_with('\'') && cell.find_first_of("=+-@") == 1;
-  return cell.substr(shielded ? 1 : 0);
+std::unique_ptr<Source> read_table(std::unique_ptr<Input> input, TableLayout layout,
+                                   Context& context) {
+  return std::make_unique<TableSource>(std::move(input), std::move(layout), context);
 }
 
 }  // namespace spikeguard::logs

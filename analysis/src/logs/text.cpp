@@ -1,10 +1,7 @@
-#include "logs/numbers.hpp"
+#include "logs/text.hpp"
 
 #include <charconv>
 #include <limits>
-#include <string>
-
-#include "logs/strings.hpp"
 
 namespace spikeguard::logs {
 namespace {

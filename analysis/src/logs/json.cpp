@@ -1,14 +1,99 @@
-#include "logs/formats/json_series.hpp"
-
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <cstddef>
+#include <limits>
 #include <map>
-#include <utility>
 
-#include "logs/strings.hpp"
+#include <fmt/format.h>
+#include <rapidjson/document.h>
+#include <rapidjson/error/en.h>
+
+#include "logs/formats.hpp"
+#include "logs/json_text.hpp"
+#include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {
 namespace {
+
+using JsonValue = rapidjson::Value;
+
+// Parses what `tidy_json` gave, in place. Numbers are kept as strings, so that one rule reads
+// them whether they were quoted or not.
+void parse_tidy_json(std::string& text, rapidjson::Document& document) {
+  document.ParseInsitu<rapidjson::kParseNumbersAsStringsFlag | rapidjson::kParseTrailingCommasFlag>(
+      text.data());
+}
+
+// Empty for anything but a string or a number.
+std::string_view text_of(const JsonValue& value) {
+  if (!value.IsString()) return {};
+  return {value.GetString(), value.GetStringLength()};
+}
+
+// "path/key". The key is left out if it only says "value".
+std::string join_path(std::string_view path, std::string_view key, Names& names) {
+  key = key.substr(0, limits::name_bytes);
+  if (path.empty()) return std::string(key);
+  if (names[names.id(key)].meaning.anonymous) return std::string(path);
+  return std::string(path.substr(0, limits::name_bytes)).append("/").append(key);
+}
+
+// Adds an object's values to a record, those of inner objects under their paths. Its step keeps
+// its bare name, so that steps compare across the lists of one document.
+void add_members(const JsonValue& object, const std::string& path, Names& names,
+                 RecordBuilder& builder) {
+  for (const auto& member : object.GetObject()) {
+    const std::string_view key = text_of(member.name);
+    // Some loggers wrap each number in a list of one.
+    const bool wrapped = member.value.IsArray() && member.value.Size() == 1;
+    const JsonValue& value = wrapped ? member.value[0] : member.value;
+    if (value.IsObject()) {
+      // Keys that count up would be a new name on every line.
+      if (!is_whole_number(key)) add_members(value, join_path(path, key, names), names, builder);
+    } else if (value.IsString()) {
+      NameId name = names.id(key);
+      const Meaning& meaning = names[name].meaning;
+      // "value" takes the path as its name only if the path says what it measures.
+      const bool unnamed = meaning.anonymous && !names[names.id(path)].meaning.measures();
+      if (!path.empty() && !meaning.places() && !unnamed) {
+        name = names.id(join_path(path, key, names));
+      }
+      builder.add_cell(name, text_of(value));
+    }
+  }
+}
+
+class JsonLinesSource final : public LineSource {
+ public:
+  using LineSource::LineSource;
+
+  bool next(Record& record) override {
+    for (std::string_view line; lines_.next(line);) {
+      JsonText json = tidy_json(line);
+      rapidjson::MemoryPoolAllocator<> allocator(pool_.data(), pool_.size());
+      rapidjson::Document values(&allocator);
+      parse_tidy_json(json.array, values);
+      const bool whole = !values.HasParseError() && !json.cut_off && json.end == line.size();
+      if (whole && values.Empty()) continue;  // a comment
+      if (whole && values.Size() == 1 && values[0].IsObject()) {
+        add_members(values[0], "", context_.names, builder_);
+        if (builder_.finish(record, lines_.number())) return true;
+      } else if (lines_.open_ended()) {
+        context_.notes.warn_cut_off();
+      } else {
+        context_.notes.warn("json", fmt::format("left out lines that are not one JSON object, such "
+                                                "as line {}: {}",
+                                                lines_.number(), shown(line)));
+      }
+    }
+    return false;
+  }
+
+ private:
+  // Spares an ordinary line any allocation for its values.
+  alignas(std::max_align_t) std::array<char, 1 << 14> pool_{};
+};
 
 // Only so short a list of objects can be a list of runs or plots, with series inside.
 constexpr std::size_t most_containers = 32;
@@ -41,6 +126,8 @@ std::vector<std::pair<double, const JsonValue*>> members_by_step(const JsonValue
   return members;
 }
 
+// Finds the series in a document, wherever they are nested: lists of objects, of rows or of
+// numbers, and objects keyed by step. Each comes back as a list of records in its own order.
 class SeriesFinder {
  public:
   explicit SeriesFinder(Context& context) : names_(context.names), builder_(context) {}
@@ -61,7 +148,7 @@ class SeriesFinder {
     NameId name;
     std::vector<std::string_view> cells;
   };
-  /// The columns of one object, by their steps. Those with the same steps make one table.
+  // The columns of one object, by their steps. Those with the same steps make one table.
   using Columns = std::map<std::vector<double>, std::vector<Column>>;
 
   void keep(std::vector<Record>& series) {
@@ -234,10 +321,81 @@ class SeriesFinder {
   std::vector<std::vector<Record>> series_;
 };
 
+[[noreturn]] void fail_in_json(std::string_view text, std::size_t at, std::string_view why) {
+  const auto line = 1 + std::ranges::count(text.substr(0, at), '\n');
+  const std::string_view rest = text.substr(std::min(at, text.size()), 30);
+  throw InputError(fmt::format("line {} is not valid JSON at {}: {}", line,
+                               shown(rest.substr(0, rest.find_first_of("\r\n"))), why));
+}
+
+std::vector<std::vector<Record>> read_series(Input& input, Context& context) {
+  if (input.fill(limits::json_bytes + 1)) {
+    throw InputError(
+        fmt::format("it is larger than the limit of {} MiB for one JSON document; "
+                    "JSON Lines have no limit",
+                    limits::json_bytes / limits::mebibyte));
+  }
+  const std::string_view text = input.pending();
+  JsonText json = tidy_json(text);
+  if (json.end < text.size()) fail_in_json(text, json.end, "Text stands outside the document.");
+  if (json.cut_off) context.notes.warn_cut_off();
+  rapidjson::Document values;
+  parse_tidy_json(json.array, values);
+  if (values.HasParseError()) {
+    // Parsing in place has spoilt the first copy.
+    fail_in_json(tidy_json(text).array, values.GetErrorOffset(),
+                 rapidjson::GetParseError_En(values.GetParseError()));
+  }
+  return SeriesFinder(context).find(values.Size() == 1 ? values[0] : values);
+}
+
+std::optional<double> best_step(const Record& record, const Names& names) {
+  const auto fit = [&](const Field& field) { return names[field.name].meaning.step; };
+  const auto best = std::ranges::max_element(record.fields, {}, fit);
+  if (fit(*best) <= StepFit::epoch) return std::nullopt;
+  return best->value;
+}
+
+// The series are interleaved by step, so that values of one step meet. Each keeps its own order.
+class JsonDocumentSource final : public Source {
+ public:
+  JsonDocumentSource(Input& input, Context& context) : series_(read_series(input, context)) {
+    for (std::vector<Record>& series : series_) {
+      double reached = std::numeric_limits<double>::lowest();
+      for (std::size_t i = 0; i < series.size(); ++i) {
+        const auto step = best_step(series[i], context.names);
+        reached = std::max(reached, step.value_or(static_cast<double>(i)));
+        order_.emplace_back(reached, &series[i]);
+      }
+    }
+    std::ranges::stable_sort(order_, {}, &std::pair<double, Record*>::first);
+  }
+
+  bool next(Record& record) override {
+    if (next_ == order_.size()) return false;
+    record = std::move(*order_[next_++].second);
+    return true;
+  }
+
+  bool ended() const override { return true; }
+
+ private:
+  std::vector<std::vector<Record>> series_;
+  std::vector<std::pair<double, Record*>> order_;
+  std::size_t next_ = 0;
+};
+
 }  // namespace
 
-std::vector<std::vector<Record>> find_series(const JsonValue& root, Context& context) {
-  return SeriesFinder(context).find(root);
+std::unique_ptr<Source> read_json_lines(std::unique_ptr<Input> input, Context& context) {
+  return std::make_unique<JsonLinesSource>(std::move(input), context);
+}
+
+std::unique_ptr<Source> read_json_document(std::unique_ptr<Input> input, Context& context) {
+  if (context.follow != Follow::no) {
+    context.notes.warn("follow", "a JSON document cannot be followed, so it was read once");
+  }
+  return std::make_unique<JsonDocumentSource>(*input, context);
 }
 
 }  // namespace spikeguard::logs

@@ -1,20 +1,15 @@
-#include <utility>
-
-#include <fmt/format.h>
 #include <re2/re2.h>
 
-#include "logs/formats/formats.hpp"
-#include "logs/lines.hpp"
-#include "logs/strings.hpp"
+#include "logs/formats.hpp"
 #include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {
 namespace {
 
-class PatternSource final : public Source {
+class PatternSource final : public LineSource {
  public:
   PatternSource(std::unique_ptr<Input> input, const std::string& pattern, Context& context)
-      : lines_(std::move(input), context.notes), builder_(context), regex_(pattern, RE2::Quiet) {
+      : LineSource(std::move(input), context), regex_(pattern, RE2::Quiet) {
     if (!regex_.ok()) {
       throw InputError("--pattern is not a regular expression: " + printable(regex_.error()));
     }
@@ -45,11 +40,7 @@ class PatternSource final : public Source {
     return false;
   }
 
-  bool ended() const override { return lines_.ended(); }
-
  private:
-  Lines lines_;
-  RecordBuilder builder_;
   RE2 regex_;
   std::vector<std::pair<std::size_t, NameId>> columns_;
   std::vector<re2::StringPiece> groups_;

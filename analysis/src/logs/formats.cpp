@@ -1,20 +1,23 @@
-#include "logs/recognise.hpp"
+#include "logs/formats.hpp"
 
 #include <algorithm>
-#include <utility>
+#include <array>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "logs/formats/formats.hpp"
-#include "logs/formats/json_text.hpp"
-#include "logs/limits.hpp"
-#include "logs/lines.hpp"
-#include "logs/strings.hpp"
 #include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {
 namespace {
+
+// In the order of `Format`.
+constexpr std::array<FormatName, 6> formats{{{"csv", "a table"},
+                                             {"jsonl", "JSON Lines"},
+                                             {"json", "JSON"},
+                                             {"tensorboard", "TensorBoard events"},
+                                             {"console", "console output"},
+                                             {"pattern", "lines that match the pattern"}}};
 
 constexpr std::size_t head_bytes = 1 << 16;
 constexpr std::size_t head_lines = 400;
@@ -34,7 +37,6 @@ std::optional<Format> format_asked_for(const ReadOptions& options) {
 }
 
 void refuse_binary(std::string_view head) {
-  using namespace std::string_view_literals;
   static constexpr std::array<std::pair<std::string_view, std::string_view>, 11> kinds{{
       {"PK\x03\x04", "a zip archive, a workbook or a checkpoint; save the log as CSV"},
       {"\xd0\xcf\x11\xe0", "an Excel workbook; save it as CSV"},
@@ -121,6 +123,8 @@ OpenLog open_file(const std::filesystem::path& path, std::optional<Format> asked
 }
 
 }  // namespace
+
+FormatName name_of(Format format) { return formats[static_cast<std::size_t>(format)]; }
 
 std::vector<std::string> format_names() {
   std::vector<std::string> names;

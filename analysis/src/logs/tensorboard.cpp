@@ -2,30 +2,17 @@
 #include <deque>
 #include <map>
 #include <set>
-#include <utility>
 
 #include <fmt/format.h>
 
-#include "logs/formats/event_scalars.hpp"
-#include "logs/formats/formats.hpp"
-#include "logs/limits.hpp"
-#include "logs/strings.hpp"
+#include "logs/formats.hpp"
+#include "spikeguard/detail/event_file.hpp"
 #include "spikeguard/errors.hpp"
-#include "support/crc32c.hpp"
 
 namespace spikeguard::logs {
 namespace {
 
 namespace fs = std::filesystem;
-
-// A record is its length, the length's checksum, the event, and the event's checksum.
-constexpr std::size_t length_bytes = 8;
-constexpr std::size_t checksum_bytes = 4;
-constexpr std::size_t frame_bytes = length_bytes + checksum_bytes;
-
-bool checksum_follows(std::string_view bytes, std::size_t size) {
-  return masked_crc32c(bytes.substr(0, size)) == little_endian(bytes.substr(size, checksum_bytes));
-}
 
 class EventFile final : public Source {
  public:
@@ -55,28 +42,29 @@ class EventFile final : public Source {
 
  private:
   bool next_event(std::string_view& event) {
-    while (!lost_ && input_->fill(frame_bytes)) {
-      if (!checksum_follows(input_->pending(), length_bytes)) {
+    using enum EventRecord::State;
+    while (!lost_) {
+      const EventRecord record = first_record(input_->pending());
+      if (record.event_size > limits::event_bytes) {
+        throw InputError(fmt::format("the event at byte {} is larger than the limit of {} MiB",
+                                     offset_, limits::event_bytes / limits::mebibyte));
+      }
+      if (record.state == bad_size) {
         lost_ = true;
         context_.notes.warn("lost", fmt::format("an event file is damaged at byte {}; the rest of "
                                                 "that file was left out",
                                                 offset_));
-        break;
+      } else if (record.state == no_size || record.state == unfinished) {
+        if (!input_->read_more()) break;
+      } else {
+        const std::size_t size = EventRecord::frame_size + record.event_size;
+        input_->consume(size);
+        offset_ += size;
+        event = record.event;
+        if (record.state == intact) return true;
+        context_.notes.warn("checksum", fmt::format("left out damaged events, the first at byte {}",
+                                                    offset_ - size));
       }
-      const std::uint64_t size = little_endian(input_->pending().substr(0, length_bytes));
-      if (size > limits::event_bytes) {
-        throw InputError(fmt::format("the event at byte {} is larger than the limit of {} MiB",
-                                     offset_, limits::event_bytes / limits::mebibyte));
-      }
-      const std::size_t whole = frame_bytes + size + checksum_bytes;
-      if (!input_->fill(whole)) break;
-      const std::string_view body = input_->pending().substr(frame_bytes);
-      input_->consume(whole);
-      offset_ += whole;
-      event = body.substr(0, size);
-      if (checksum_follows(body, size)) return true;
-      context_.notes.warn("checksum", fmt::format("left out damaged events, the first at byte {}",
-                                                  offset_ - whole));
     }
     return false;
   }
@@ -169,7 +157,7 @@ class EventFolder final : public Source {
 }  // namespace
 
 bool starts_event_file(std::string_view bytes) {
-  return bytes.size() >= frame_bytes && checksum_follows(bytes, length_bytes);
+  return first_record(bytes).state >= EventRecord::State::unfinished;
 }
 
 std::vector<fs::path> find_event_files(const fs::path& folder) {

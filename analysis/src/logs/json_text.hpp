@@ -21,11 +21,4 @@ struct JsonText {
 /// Throws InputError if the nesting passes the limit.
 JsonText tidy_json(std::string_view text);
 
-/// Where the JSON begins, past comments and the fence of a Markdown code block.
-std::size_t json_start(std::string_view text);
-
-/// Both judge a file by its first bytes or lines.
-bool looks_like_json_document(std::string_view head);
-bool looks_like_json_lines(const std::vector<std::string>& lines);
-
 }  // namespace spikeguard::logs

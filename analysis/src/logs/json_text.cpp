@@ -1,13 +1,11 @@
-#include "logs/formats/json_text.hpp"
+#include "logs/json_text.hpp"
 
 #include <algorithm>
 #include <cmath>
 
 #include <fmt/format.h>
 
-#include "logs/limits.hpp"
-#include "logs/numbers.hpp"
-#include "logs/strings.hpp"
+#include "logs/formats.hpp"
 #include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {
@@ -31,6 +29,16 @@ std::size_t skip_json_comment(std::string_view text, std::size_t at) {
   if (rest.starts_with("/*")) return std::min(text.find("*/", at + 2), text.size() - 2) + 2;
   if (!rest.starts_with("//") && !rest.starts_with("```") && !rest.starts_with('#')) return at;
   return std::min(text.find_first_of("\r\n", at), text.size());
+}
+
+// Where the JSON begins, past comments and the fence of a Markdown code block.
+std::size_t json_start(std::string_view text) {
+  for (std::size_t at = 0;;) {
+    at = skip_while(text, at, is_blank);
+    const std::size_t after = skip_json_comment(text, at);
+    if (after == at) return at;
+    at = after;
+  }
 }
 
 // Copies a number or a bare word, and returns the index after it.
@@ -103,15 +111,6 @@ JsonText tidy_json(std::string_view text) {
   if (json.cut_off) close_after_cut(open, out);
   out += ']';
   return json;
-}
-
-std::size_t json_start(std::string_view text) {
-  for (std::size_t at = 0;;) {
-    at = skip_while(text, at, is_blank);
-    const std::size_t after = skip_json_comment(text, at);
-    if (after == at) return at;
-    at = after;
-  }
 }
 
 bool looks_like_json_document(std::string_view head) {

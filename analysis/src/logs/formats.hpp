@@ -1,0 +1,94 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "analysis/log_reader.hpp"
+#include "logs/record.hpp"
+
+// The formats: how each is recognised, and the reader that turns it into records.
+namespace spikeguard::logs {
+
+enum class Format { csv, jsonl, json, tensorboard, console, pattern };
+
+struct FormatName {
+  std::string_view flag;
+  std::string_view in_words;
+};
+
+FormatName name_of(Format format);
+
+/// One format's reader.
+class Source {
+ public:
+  virtual ~Source() = default;
+  /// Overwrites `record`, or returns false if there is none now.
+  virtual bool next(Record& record) = 0;
+  /// After `next` returned false: there never will be one.
+  virtual bool ended() const = 0;
+};
+
+/// The reader of a format that is made of lines.
+class LineSource : public Source {
+ public:
+  LineSource(std::unique_ptr<Input> input, Context& context)
+      : context_(context), lines_(std::move(input), context.notes), builder_(context) {}
+  bool ended() const override { return lines_.ended(); }
+
+ protected:
+  Context& context_;
+  Lines lines_;
+  RecordBuilder builder_;
+};
+
+struct OpenLog {
+  Format format = Format::csv;
+  std::unique_ptr<Source> source;
+};
+
+/// Tells the format from the first bytes. While a followed log is too short to tell, it calls
+/// `wait`, which must in the end make the context stop following.
+OpenLog open_log(const std::filesystem::path& path, const ReadOptions& options, Context& context,
+                 const std::function<void()>& wait);
+
+struct TableLayout {
+  /// A line feed stands for a single column.
+  char delimiter = ',';
+  DecimalMark mark = DecimalMark::unknown;
+  std::vector<std::string> header;
+  /// The lines before the first row, the header's among them. Blank ones do not count.
+  std::size_t lines_above = 0;
+  /// How many of loss, gradient norm and step the header names.
+  int known_columns = 0;
+};
+
+/// The table that these first lines of a file begin, if they do.
+std::optional<TableLayout> find_table(const std::vector<std::string>& lines);
+std::unique_ptr<Source> read_table(std::unique_ptr<Input> input, TableLayout layout,
+                                   Context& context);
+
+/// Both judge a file by its first lines or bytes.
+bool looks_like_json_lines(const std::vector<std::string>& lines);
+bool looks_like_json_document(std::string_view head);
+std::unique_ptr<Source> read_json_lines(std::unique_ptr<Input> input, Context& context);
+std::unique_ptr<Source> read_json_document(std::unique_ptr<Input> input, Context& context);
+
+/// How many of these lines have a named training loss.
+std::size_t count_console_losses(const std::vector<std::string>& lines);
+std::unique_ptr<Source> read_console(std::unique_ptr<Input> input, Context& context);
+std::unique_ptr<Source> read_pattern(std::unique_ptr<Input> input, const std::string& pattern,
+                                     Context& context);
+
+bool starts_event_file(std::string_view bytes);
+/// TensorBoard's files in a folder and below it, sorted.
+std::vector<std::filesystem::path> find_event_files(const std::filesystem::path& folder);
+std::unique_ptr<Source> read_event_file(std::unique_ptr<Input> input, Context& context);
+std::unique_ptr<Source> read_event_folder(const std::filesystem::path& folder, Context& context);
+
+}  // namespace spikeguard::logs
