@@ -28,9 +28,10 @@ endif()
 
 if(SPIKEGUARD_HAS_TORCH)
   find_package(hwy CONFIG REQUIRED)
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
   spikeguard_benchmark(scan scan.cpp plain_read.cpp)
   target_include_directories(bench_scan PRIVATE ${PROJECT_SOURCE_DIR}/torch_adapter/src)
-  target_link_libraries(bench_scan PRIVATE spikeguard::torch hwy::hwy)
+  target_link_libraries(bench_scan PRIVATE spikeguard::torch hwy::hwy OpenMP::OpenMP_CXX)
 
   spikeguard_benchmark(gpu_step gpu/guarded_step.cpp)
   target_include_directories(bench_gpu_step PRIVATE ${PROJECT_SOURCE_DIR}/torch_adapter/src)

@@ -49,13 +49,15 @@ void PlainRead::add(std::span<const std::byte> bytes) {
 
 void PlainRead::run(int threads) {
   std::atomic<std::size_t> next = 0;
-  auto work = [&] {
+  const auto work = [&] {
     for (std::size_t i = next++; i < pieces_.size(); i = next++) {
       const auto* data = reinterpret_cast<const std::uint8_t*>(pieces_[i].data());
       keep(HWY_DYNAMIC_DISPATCH(any_bit_set)(data, pieces_[i].size()));
     }
   };
-  team_.run(threads, [](void* context) { (*static_cast<decltype(work)*>(context))(); }, &work);
+  if (threads == 1) return work();
+#pragma omp parallel num_threads(threads)
+  work();
 }
 
 }  // namespace spikeguard::bench

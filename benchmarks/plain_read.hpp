@@ -4,8 +4,6 @@
 #include <span>
 #include <vector>
 
-#include "scan/thread_team.hpp"
-
 namespace spikeguard::bench {
 
 /// Loads every byte with the CPU's widest vectors and does next to nothing with it: the floor under
@@ -17,7 +15,6 @@ class PlainRead {
 
  private:
   std::vector<std::span<const std::byte>> pieces_;
-  scanning::ThreadTeam team_;
 };
 
 }  // namespace spikeguard::bench

@@ -8,8 +8,7 @@
 #include <vector>
 
 #include "cuda/device_tensor.hpp"
-#include "scan/cuda/chunks.hpp"
-#include "scan/cuda/cuda_scan.hpp"
+#include "scan/backends.hpp"
 
 namespace spikeguard::testing {
 namespace {

@@ -8,7 +8,7 @@
 #include <hwy/targets.h>
 #include <boost/test/unit_test.hpp>
 
-#include "scan/cpu_kernels.hpp"
+#include "scan/backends.hpp"
 #include "spikeguard/errors.hpp"
 #include "support/test_tensor.hpp"
 

@@ -44,7 +44,7 @@ class Scanner {
   static bool has_cuda();
 
   /// The most threads that a call may use; 1 at first. No result depends on it. The threads are
-  /// those of the process's OpenMP runtime, if it has one.
+  /// OpenMP's, which LibTorch uses too. A child of `fork` uses only the calling thread.
   void set_threads(int threads);
 
   /// One pass over all tensors. `scalars` are views of one element each, such as losses, that are

@@ -1,11 +1,9 @@
+#include <bit>
 #include <cstring>
 #include <string>
 #include <vector>
 
-#include "scan/cpu_scan.hpp"
-#include "scan/cuda/cuda_scan.hpp"
-#include "scan/float_mode.hpp"
-#include "scan/repeat_finder.hpp"
+#include "scan/backends.hpp"
 #include "spikeguard/errors.hpp"
 #include "spikeguard/scan.hpp"
 
@@ -15,6 +13,33 @@ namespace {
 bool same_elements(const TensorView& a, const TensorView& b) {
   return a.data == b.data && a.size == b.size && a.type == b.type && a.cuda_device == b.cuda_device;
 }
+
+/// Finds the views of a list that repeat an earlier one. A hash table of indices with linear
+/// probing, because the standard containers allocate for every item at every step.
+class RepeatFinder {
+ public:
+  /// Begins a list of `size` views.
+  void reset(std::size_t size) {
+    slots_.assign(std::bit_ceil(2 * size + 2), vacant);
+    shift_ = 64 - std::countr_zero(slots_.size());
+  }
+
+  /// The first index given so far whose view has the same elements, or else `index`.
+  std::size_t first(std::span<const TensorView> views, std::size_t index) {
+    constexpr std::uint64_t golden_ratio = 0x9e37'79b9'7f4a'7c15;
+    const TensorView& view = views[index];
+    std::size_t slot = (reinterpret_cast<std::uintptr_t>(view.data) * golden_ratio) >> shift_;
+    for (; slots_[slot] != vacant; slot = (slot + 1) & (slots_.size() - 1)) {
+      if (same_elements(views[slots_[slot]], view)) return slots_[slot];
+    }
+    return slots_[slot] = index;
+  }
+
+ private:
+  static constexpr std::size_t vacant = SIZE_MAX;
+  std::vector<std::size_t> slots_;
+  int shift_ = 0;
+};
 
 double read_host_scalar(const TensorView& view) {
   return scanning::with_format(view.type, [&](auto format) -> double {
@@ -40,8 +65,7 @@ struct Scanner::Impl {
       if (view.data == nullptr) {
         throw InputError("tensor " + std::to_string(i) + " has elements but no data");
       }
-      originals[i] = repeats.first(
-          i, view.data, [&](std::size_t earlier) { return same_elements(tensors[earlier], view); });
+      originals[i] = repeats.first(tensors, i);
       if (originals[i] == i) (view.cuda_device ? on_cuda : on_cpu).push_back(i);
     }
   }
@@ -82,7 +106,7 @@ struct Scanner::Impl {
 
   scanning::CpuScan cpu;
   std::unique_ptr<scanning::CudaScan> cuda_scan;
-  scanning::RepeatFinder repeats;
+  RepeatFinder repeats;
   /// For each view, the index of the first that has the same elements.
   std::vector<std::size_t> originals;
   std::vector<std::size_t> on_cpu;

@@ -1,17 +1,19 @@
 #include "gradients/tensor_scanner.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "gradients/operator_scan.hpp"
-#include "scan/repeat_finder.hpp"
 #include "spikeguard/errors.hpp"
 
 namespace spikeguard {
@@ -94,10 +96,115 @@ const void* identity(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl();
 }
 
+// For two tensors of one identity.
 bool is_tied(const at::Tensor& a, const at::Tensor& b) {
-  return a.is_same(b) || (identity(a) == identity(b) && a.storage_offset() == b.storage_offset() &&
-                          a.sizes() == b.sizes() && a.strides() == b.strides());
+  return a.is_same(b) || (a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
+                          a.strides() == b.strides());
 }
+
+template <class Visitor>
+void for_each_slice(const at::Tensor& tensor, Visitor visit) {
+  constexpr std::int64_t most_elements = 1 << 22;  // A float still counts these exactly.
+  if (tensor.numel() <= most_elements) return visit(tensor);
+  const auto sizes = tensor.sizes();
+  for (const at::Tensor& half : tensor.chunk(2, std::ranges::max_element(sizes) - sizes.begin())) {
+    for_each_slice(half, visit);
+  }
+}
+
+at::Tensor widened(const at::Tensor& tensor) {
+  const bool fits_float = tensor.is_floating_point() && tensor.scalar_type() != at::kDouble;
+  return tensor.to(fits_float || tensor.is_mps() ? at::kFloat : at::kDouble);
+}
+
+// An expanded tensor shows one element in many places, and torch refuses to write to it.
+at::Tensor each_element_once(at::Tensor tensor) {
+  for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.stride(dim) == 0) tensor = tensor.narrow(dim, 0, 1);
+  }
+  return tensor;
+}
+
+/// The scan in ordinary torch operations, for strided real tensors that no kernel can take. It
+/// works on a slice at a time, so its temporaries stay small, and needs no doubles on the device.
+class OperatorScan {
+ public:
+  void clear() { answers_.clear(); }
+
+  /// This and `add_scalar` queue work on the tensor's device, and do not wait for it.
+  void add_tensor(std::size_t index, const at::Tensor& tensor) {
+    for_each_slice(tensor, [&](const at::Tensor& slice) {
+      const at::Tensor values = widened(slice);
+      const at::Tensor bad = values.isfinite().logical_not_();
+      const at::Tensor magnitudes = values.abs().masked_fill_(bad, 0).flatten();
+      const at::Tensor peak = magnitudes.max();
+      // Not `norm`, which adds in one long row and loses digits; `sum` adds in a tree.
+      const at::Tensor squares = magnitudes.div_(peak.masked_fill(peak.eq(0), 1)).square_().sum();
+      answers_.push_back({index, at::stack({peak, squares, bad.sum(values.scalar_type())})});
+    });
+  }
+
+  void add_scalar(std::size_t index, const at::Tensor& scalar) {
+    answers_.push_back({index, widened(scalar).reshape({1})});
+  }
+
+  /// Waits once for each device. Stores each norm, count and value under the index it came with;
+  /// the norms and counts must be 0 before.
+  void finish(std::span<double> norms, std::span<std::int64_t> non_finite,
+              std::span<double> scalars) {
+    while (!answers_.empty()) {
+      const auto here = [device = answers_.front().numbers.device()](const Answer& answer) {
+        return answer.numbers.device() == device;
+      };
+      std::vector<at::Tensor> parts;
+      for (const Answer& answer : answers_) {
+        if (here(answer)) parts.push_back(answer.numbers);
+      }
+      const at::Tensor fetched = at::cat(parts).cpu().to(at::kDouble);
+      const double* next = fetched.const_data_ptr<double>();
+      for (const Answer& answer : answers_) {
+        if (!here(answer)) continue;
+        if (answer.numbers.numel() == 1) {
+          scalars[answer.index] = next[0];
+        } else {
+          norms[answer.index] = std::hypot(norms[answer.index], next[0] * std::sqrt(next[1]));
+          non_finite[answer.index] += static_cast<std::int64_t>(next[2]);
+        }
+        next += answer.numbers.numel();
+      }
+      std::erase_if(answers_, here);
+    }
+  }
+
+  static void zero_non_finite(const at::Tensor& tensor) {
+    for_each_slice(each_element_once(tensor), [](const at::Tensor& slice) {
+      slice.copy_(widened(slice).nan_to_num(0, 0, 0));
+    });
+  }
+
+  static void scale(const at::Tensor& tensor, double factor) {
+    // The factor that clips a norm of 1e40 would lose its precision as a float.
+    const double size = std::abs(factor);
+    const bool fits_float = size == 0 || (size >= 0x1p-126 && size <= 0x1p127);
+    for_each_slice(each_element_once(tensor), [&](const at::Tensor& slice) {
+      const at::Tensor values = widened(slice);
+      if (fits_float || values.scalar_type() == at::kDouble) {
+        slice.copy_(values.mul_(factor));
+      } else {
+        const double root = std::sqrt(size);
+        slice.copy_(values.mul_(root).mul_(std::copysign(root, factor)));
+      }
+    });
+  }
+
+ private:
+  struct Answer {
+    std::size_t index = 0;
+    /// A scalar's value; or a slice's peak, sum of squares in units of it, and bad elements.
+    at::Tensor numbers;
+  };
+  std::vector<Answer> answers_;
+};
 
 }  // namespace
 
@@ -109,18 +216,20 @@ struct TensorScanner::Impl {
     views.assign(tensors.size(), {});
     ties.clear();
     temporaries.clear();
-    repeats.reset(tensors.size());
+    std::unordered_map<const void*, std::vector<std::size_t>> seen;
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       const at::Tensor& tensor = tensors[i];
       if (!tensor.defined() || tensor.numel() == 0) continue;
       if (lend(tensor, access, views[i])) continue;  // The engine finds ties among views itself.
 
-      const std::size_t original = repeats.first(
-          i, identity(tensor), [&](std::size_t other) { return is_tied(tensors[other], tensor); });
-      if (original != i) {
-        ties.emplace_back(i, original);
+      std::vector<std::size_t>& earlier = seen[identity(tensor)];
+      const auto original = std::ranges::find_if(
+          earlier, [&](std::size_t other) { return is_tied(tensors[other], tensor); });
+      if (original != earlier.end()) {
+        ties.emplace_back(i, *original);
         continue;
       }
+      earlier.push_back(i);
       const at::Tensor& values = temporaries.emplace_back(stored_values(tensor, access));
       if (values.numel() > 0 && !lend(values, access, views[i])) fall_back(i, values);
     }
@@ -166,7 +275,6 @@ struct TensorScanner::Impl {
   bool use_kernels = true;
   Scanner scanner;
   OperatorScan operators;
-  scanning::RepeatFinder repeats;
   std::vector<TensorView> views;
   std::vector<TensorView> scalar_views;
   /// What the engine reads in place of a scalar that goes through torch operations.

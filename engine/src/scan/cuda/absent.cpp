@@ -1,4 +1,4 @@
-#include "scan/cuda/cuda_scan.hpp"
+#include "scan/backends.hpp"
 #include "spikeguard/errors.hpp"
 
 namespace spikeguard::scanning {

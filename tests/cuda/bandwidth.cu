@@ -1,11 +1,12 @@
 // The CUDA scan beside a kernel that only reads. Each is timed from the call until the host has
-// seen it end, as a training loop would feel it.
+// seen it end, as a training loop would feel it. Like kernel_checks.cpp, it takes the kernels
+// without the rest of the engine, so that a machine with nothing but nvcc can build it.
 
 #include <cstdio>
 #include <numeric>
 
 #include "paired.hpp"
-#include "scan/cuda/cuda_scan.hpp"
+#include "scan/backends.hpp"
 #include "scan/cuda/runtime.hpp"
 #include "workloads.hpp"
 
