@@ -6,7 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
-#include "detector/lightning_rule.hpp"
+#include "spikeguard/detail/lightning_rule.hpp"
 #include "spikeguard/detail/options.hpp"
 
 namespace spikeguard::python {

@@ -3,9 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "detector/drift_watch.hpp"
-#include "detector/error_window.hpp"
-#include "detector/trend_line.hpp"
+#include "detector/running_statistics.hpp"
 #include "spikeguard/detail/json.hpp"
 #include "spikeguard/detector.hpp"
 

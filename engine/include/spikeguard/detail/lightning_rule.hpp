@@ -1,11 +1,10 @@
 #pragma once
 
-#include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
-#include "detector/sliding_window.hpp"
 #include "spikeguard/detail/json.hpp"
 #include "spikeguard/detector.hpp"
 
@@ -13,6 +12,7 @@ namespace spikeguard {
 
 /// The rule of Lightning's SpikeDetection. `threshold` plays no part in it, and `Judgement::score`
 /// is the distance from the mean as a share of the mean, which is what `rtol` bounds.
+/// Python's drop-in callback drives it directly, because Lightning judges and learns in two steps.
 class LightningRule {
  public:
   /// Throws InputError for a bad option.
@@ -29,26 +29,32 @@ class LightningRule {
 
   /// Lightning's state: the last accepted value (0 at first), and the window, oldest first.
   double last() const { return last_; }
-  std::vector<double> window() const { return window_.values(); }
+  std::vector<double> window() const;
   void restore(double last, std::span<const double> window);
 
   Json save() const;
   void load(const Fields& state);
 
  private:
-  /// A NaN takes a place in the window, but is left out of the mean.
   struct Total {
-    Total() = default;
-    explicit Total(double value) : Total(std::isnan(value) ? Total() : Total(value, 1)) {}
-    Total(double total, int values) : sum(total), count(values) {}
-    Total operator+(const Total& other) const { return {sum + other.sum, count + other.count}; }
-
     double sum = 0;
     int count = 0;
+
+    Total with(double value) const;
   };
 
+  void refill(std::span<const double> values, std::size_t phase);
+
   DetectorOptions options_;
-  SlidingWindow<Total> window_;
+  /// The window is the two-stack queue laid over a ring: once per lap the totals of all tails of
+  /// the ring are computed, and the window is such a tail and the lap so far. Nothing is ever
+  /// subtracted, so rounding errors cannot pile up and a huge value leaves no trace once it is out.
+  std::vector<double> ring_;
+  std::vector<Total> tails_;
+  Total lap_;
+  /// How far the lap has come. It decides the order of the sums, and so their last bit.
+  std::size_t next_ = 0;
+  bool is_full_ = false;
   double last_ = 0;
   std::int64_t seen_ = 0;
 };
