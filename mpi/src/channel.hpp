@@ -1,13 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include <mpi.h>
 
-#include "calls.hpp"
+#include "waiting.hpp"
 
 namespace spikeguard::mpi {
 
@@ -80,5 +81,12 @@ class Channel {
   MPI_Request farewell_in_ = MPI_REQUEST_NULL;
   std::uint64_t finished_by_previous_ = UINT64_MAX;
 };
+
+/// A new channel, starting MPI if nobody has. Collective. The channel is kept until its farewells
+/// have been exchanged, and MPI_Finalize makes it leave, whoever calls that.
+std::shared_ptr<Channel> open_channel(MPI_Comm original, std::optional<Seconds> deadline);
+
+/// Makes the channel leave. Safe after MPI_Finalize.
+void close_channel(Channel& channel) noexcept;
 
 }  // namespace spikeguard::mpi

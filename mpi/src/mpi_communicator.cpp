@@ -6,10 +6,12 @@
 #include <numeric>
 #include <sstream>
 
+#if __has_include(<mpi-ext.h>)
+#include <mpi-ext.h>
+#endif
+
 #include "channel.hpp"
 #include "guard/scatter_parts.hpp"
-#include "roll_call.hpp"
-#include "runtime.hpp"
 #include "spikeguard/errors.hpp"
 
 namespace spikeguard {
@@ -35,6 +37,12 @@ std::optional<mpi::Seconds> checked_deadline(const MpiOptions& options) {
   message << "deadline is " << options.deadline->count() << " s, but must be above 0 or not set";
   throw InputError(message.str());
 }
+
+#if defined(OMPI_HAVE_MPI_EXT_CUDA) && OMPI_HAVE_MPI_EXT_CUDA
+bool reads_cuda_memory() { return MPIX_Query_cuda_support() == 1; }
+#else
+bool reads_cuda_memory() { return false; }
+#endif
 
 }  // namespace
 
@@ -139,7 +147,7 @@ void MpiCommunicator::sum_floats(std::span<float> values) {
 bool MpiCommunicator::sum_cuda_floats(std::span<float> values) {
   impl_->channel->collective("sum_cuda_floats", [&] {
     if (!impl_->all_read_cuda_memory) {
-      double able = mpi::reads_cuda_memory() ? 1 : 0;
+      double able = reads_cuda_memory() ? 1 : 0;
       impl_->sum(std::span(&able, 1), MPI_DOUBLE);
       impl_->all_read_cuda_memory = able == size();
     }

@@ -1,9 +1,9 @@
-#include "roll_call.hpp"
-
 #include <string>
 #include <vector>
 
 #include <boost/test/unit_test.hpp>
+
+#include "waiting.hpp"
 
 namespace spikeguard::mpi {
 BOOST_AUTO_TEST_SUITE(roll_call)
