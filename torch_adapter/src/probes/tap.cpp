@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <initializer_list>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -33,6 +34,36 @@ thread_local bool operators_hidden = false;
 /// made the node. The mutex also guards changes to each list of observers.
 std::mutex taps_mutex;
 std::map<std::uint64_t, ThreadTaps> taps_by_thread;
+
+/// `name` is such as "aten::masked_fill_".
+OperatorTraits traits_of(std::string_view name) {
+  if (name.starts_with("aten::")) name.remove_prefix(6);
+  const bool in_place = name.ends_with('_') && !name.ends_with("__");
+  if (in_place) name.remove_suffix(1);
+  const auto has = [name](std::string_view part) { return name.find(part) != name.npos; };
+  const auto is = [name](std::initializer_list<std::string_view> names) {
+    return std::ranges::find(names, name) != names.end();
+  };
+  const bool patches = is({"masked_fill", "masked_scatter", "index_fill", "index_put", "index_copy",
+                           "scatter", "fill_diagonal"});
+  return {
+      .allocates = has("empty") || is({"resize", "resize_as", "set"}),
+      .in_place = in_place,
+      .overwrites = in_place && is({"copy", "fill", "zero", "normal", "uniform", "bernoulli"}),
+      .patches = in_place && patches,
+      .fills = patches || is({"full", "full_like", "new_full", "fill", "scalar_tensor", "where",
+                              "pad", "constant_pad_nd", "threshold"}),
+      .selects =
+          patches || is({"where", "nan_to_num", "masked_select", "index", "index_select", "nansum",
+                         "nanmean", "fmax", "fmin", "clamp", "clamp_max", "clip", "triu", "tril"}),
+      .builds_masks =
+          is({"log", "log2", "log10", "log1p", "to", "_to_copy", "type_as", "copy", "add", "sub"}),
+      .normalizes = has("softmax") || has("attention") || has("cross_entropy") || is({"logsumexp"}),
+      .absorbs_masks = (has("softmax") && !has("log")) || has("attention"),
+      .multiplies_matrices = is({"linear", "matmul", "mm", "bmm", "addmm", "einsum"}),
+      .embeds = name.starts_with("embedding"),
+  };
+}
 
 void collect_tensors(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
   if (value.isTensor()) {

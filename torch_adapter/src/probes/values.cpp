@@ -25,7 +25,7 @@ at::Tensor row_norms(const at::Tensor& values) {
   return at::linalg_vector_norm(values, 2, at::IntArrayRef{-1}, false, type);
 }
 
-Census take_census(const at::Tensor& tensor) {
+BadCounts count_bad_values(const at::Tensor& tensor) {
   const auto values = floating_values(tensor);
   if (!values.defined()) return {};
   const double sum = values.sum().item<double>();
@@ -39,15 +39,15 @@ Census take_census(const at::Tensor& tensor) {
           .negative = sum > 0 ? 0 : count(values.isneginf())};
 }
 
-Finding measure(const at::Tensor& tensor, const Census& census) {
+Finding measure(const at::Tensor& tensor, const BadCounts& counts) {
   constexpr std::int64_t shown = 3;
   const auto values = floating_values(tensor);
   Finding finding{.shape = values.sizes().vec(),
-                  .nans = census.nans,
-                  .infinities = census.positive + census.negative};
+                  .nans = counts.nans,
+                  .infinities = counts.positive + counts.negative};
   if (values.dim() == 0) return finding;
   // Not `nonzero`, whose result is many times the size of a tensor that is all NaN.
-  const auto flags = (census.nans > 0 ? values.isnan() : values.isinf()).cpu().contiguous();
+  const auto flags = (counts.nans > 0 ? values.isnan() : values.isinf()).cpu().contiguous();
   const bool* const begin = flags.const_data_ptr<bool>();
   const bool* const end = begin + flags.numel();
   for (const bool* at = std::find(begin, end, true);
