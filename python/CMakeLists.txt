@@ -7,18 +7,27 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(nanobind CONFIG REQUIRED)
 
+set(package ${PROJECT_BINARY_DIR}/python/spikeguard)
+
+function(spikeguard_extension target name)
+  nanobind_add_module(${target} NB_DOMAIN spikeguard${name} NB_SUPPRESS_WARNINGS NOMINSIZE ${ARGN})
+  spikeguard_glue_target(${target})
+  # PyTorch brings its own fmt, nlohmann_json and parts of std::filesystem into the process, and its
+  # libstdc++ may be older than the compiler's. Ours must not meet them. With --as-needed, only the
+  # scanner loads an OpenMP runtime.
+  target_link_options(${target} PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL,--as-needed)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${package})
+endfunction()
+
+spikeguard_extension(spikeguard_python_scanner _scanner src/scanner_module.cpp)
+target_link_libraries(spikeguard_python_scanner PRIVATE spikeguard_engine)
+
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
-nanobind_add_module(spikeguard_python NB_DOMAIN spikeguard NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
-spikeguard_glue_target(spikeguard_python)
+list(FILTER sources EXCLUDE REGEX "/scanner_module.cpp$")
+spikeguard_extension(spikeguard_python _engine ${sources})
 target_compile_definitions(spikeguard_python PRIVATE SPIKEGUARD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(spikeguard_python PRIVATE spikeguard_analysis)
-# PyTorch brings its own fmt, nlohmann_json and parts of std::filesystem into the process, and its
-# libstdc++ may be older than the compiler's. Ours must not meet them.
-target_link_options(spikeguard_python PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL)
-
-set(package ${PROJECT_BINARY_DIR}/python/spikeguard)
-set_target_properties(spikeguard_python PROPERTIES
-  OUTPUT_NAME _engine LIBRARY_OUTPUT_DIRECTORY ${package})
+add_dependencies(spikeguard_python spikeguard_python_scanner)
 
 if(SKBUILD)
   include(Wheel.cmake)

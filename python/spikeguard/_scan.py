@@ -1,17 +1,26 @@
 from __future__ import annotations
 
+import functools
+import importlib
 import math
 import os
 import sys
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from . import _engine
 from ._errors import InputError
 from ._options import require_count
+
+# Only the first scan imports the extension. PyTorch is loaded by then, whichever the program
+# imported first, so the extension binds to PyTorch's OpenMP runtime and shares its threads.
+if TYPE_CHECKING:
+    from ._scanner import Scanner, Views
+
+_PROCESS_AT_IMPORT = os.getpid()
+_per_thread = threading.local()
 
 
 class ScanResult(NamedTuple):
@@ -99,14 +108,15 @@ class TensorList:
 
         return dict(zip(self._others, measure(list(self._others.values())), strict=True))
 
-    def _scanner(self) -> _engine.Scanner:
-        # A forked process has none of the scanner's threads, and must not wait for them either.
-        scanners, process = _per_thread.scanners, os.getpid()
-        if process not in scanners:
-            scanners[process] = _engine.Scanner()
-        scanner = scanners[process]
+    def _scanner(self) -> Scanner:
+        if not hasattr(_per_thread, "scanner"):
+            _per_thread.scanner = _extension().Scanner()
+        scanner: Scanner = _per_thread.scanner
         torch = sys.modules.get("torch")
-        scanner.set_threads(self._threads or (torch.get_num_threads() if torch else 1))
+        threads = self._threads or (torch.get_num_threads() if torch else 1)
+        # An extension that is first imported after a fork cannot know of it, and would wait for
+        # ever for the threads of the parent.
+        scanner.set_threads(threads if os.getpid() == _PROCESS_AT_IMPORT else 1)
         return scanner
 
 
@@ -119,19 +129,17 @@ def combine(one: ScanResult, other: ScanResult) -> ScanResult:
     )
 
 
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.scanners: dict[int, _engine.Scanner] = {}
+@functools.cache
+def _extension() -> Any:
+    return importlib.import_module("._scanner", __package__)
 
 
-_per_thread = _PerThread()
-
-
-def _views_of(items: list[Any]) -> _engine.Views:
+def _views_of(items: list[Any]) -> Views:
+    views: type[Views] = _extension().Views
     torch = sys.modules.get("torch")
     if torch is None:
-        return _engine.Views(items, np.ndarray, (), None, int)
-    return _engine.Views(
+        return views(items, np.ndarray, (), None, int)
+    return views(
         items,
         np.ndarray,
         (torch.Tensor, torch.nn.Parameter),

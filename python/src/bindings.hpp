@@ -17,7 +17,6 @@ void bind_analysis(nb::module_& module);
 void bind_detector(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_guard(nb::module_& module);
-void bind_scan(nb::module_& module);
 
 /// Bytes that are not UTF-8, as in a file name, become `\xNN`.
 nb::str to_text(std::string_view text);

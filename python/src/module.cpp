@@ -35,5 +35,4 @@ NB_MODULE(_engine, module) {
   bind_detector(module);
   bind_files(module);
   bind_guard(module);
-  bind_scan(module);
 }

@@ -1,10 +1,25 @@
-#include "tensor_views.hpp"
+// The extension spikeguard._scanner. It is apart from _engine because it needs an OpenMP runtime,
+// and the loader settles which one when an extension is imported. _scan.py imports this at the
+// first scan, when PyTorch has brought its own, and so the two share their threads.
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <span>
+#include <vector>
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "spikeguard/errors.hpp"
+#include "spikeguard/scan.hpp"
 
 namespace spikeguard::python {
 namespace {
+
+namespace nb = nanobind;
 
 // The start of DLPack's DLPackExchangeAPI. It describes a tensor without running any Python code.
 struct ExchangeTable {
@@ -52,7 +67,29 @@ bool fills_its_span(const nb::dlpack::dltensor& tensor, std::int64_t size) {
   return true;
 }
 
-}  // namespace
+/// The memory of Python arrays and tensors, as the scanner takes it. They must outlive this.
+class TensorViews {
+ public:
+  /// Only objects of exactly these types are looked at, since a subclass may mean something else
+  /// by its memory. `exchange` is the tensors' DLPack function table, or None in older PyTorch.
+  /// `stream_of` gives a CUDA device's current stream.
+  TensorViews(const nb::list& items, nb::handle array_type, const nb::tuple& tensor_types,
+              nb::handle exchange, const nb::callable& stream_of);
+
+  /// One for each item; empty for those that were refused.
+  std::span<const TensorView> views() const { return views_; }
+  /// The items that the scanner cannot read as they are.
+  const std::vector<std::size_t>& refused() const { return refused_; }
+
+ private:
+  bool describe_array(nb::handle item, nb::dlpack::dltensor& tensor);
+  bool add(const nb::dlpack::dltensor& tensor, const nb::callable& stream_of);
+
+  std::vector<TensorView> views_;
+  std::vector<std::size_t> refused_;
+  std::vector<nb::ndarray<nb::ro>> borrowed_;
+  std::map<int, void*> streams_;
+};
 
 TensorViews::TensorViews(const nb::list& items, nb::handle array_type,
                          const nb::tuple& tensor_types, nb::handle exchange,
@@ -113,4 +150,61 @@ bool TensorViews::add(const nb::dlpack::dltensor& tensor, const nb::callable& st
   return true;
 }
 
+std::vector<double> copy_of(std::span<const double> values) {
+  return {values.begin(), values.end()};
+}
+
+nb::tuple scan_views(Scanner& scanner, const TensorViews& tensors, const TensorViews* scalars) {
+  ScanResult result;
+  {
+    const nb::gil_scoped_release others_may_run;
+    result = scanner.scan(tensors.views(),
+                          scalars != nullptr ? scalars->views() : std::span<const TensorView>());
+  }
+  return nb::make_tuple(result.norm, result.non_finite, result.first_non_finite);
+}
+
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const char* name = dynamic_cast<const InputError*>(&error) != nullptr ? "InputError" : "Error";
+    PyErr_SetString(nb::module_::import_("spikeguard._errors").attr(name).ptr(), error.what());
+  }
+}
+
+}  // namespace
 }  // namespace spikeguard::python
+
+NB_MODULE(_scanner, module) {
+  using namespace spikeguard;
+  using namespace spikeguard::python;
+  using namespace nb::literals;
+  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate_error);
+
+  nb::class_<TensorViews>(module, "Views")
+      .def(nb::init<const nb::list&, nb::handle, const nb::tuple&, nb::handle,
+                    const nb::callable&>(),
+           "items"_a, "array_type"_a, "tensor_types"_a, "exchange"_a.none(), "stream_of"_a,
+           nb::keep_alive<1, 2>())
+      .def("refused", &TensorViews::refused);
+
+  nb::class_<Scanner>(module, "Scanner")
+      .def(nb::init<>())
+      .def("set_threads", &Scanner::set_threads)
+      .def("scan", &scan_views, "tensors"_a, "scalars"_a.none())
+      .def("norms", [](const Scanner& self) { return copy_of(self.norms()); })
+      .def("scalars", [](const Scanner& self) { return copy_of(self.scalars()); })
+      .def(
+          "zero_non_finite",
+          [](Scanner& self, const TensorViews& tensors) { self.zero_non_finite(tensors.views()); },
+          WithoutGil())
+      .def(
+          "scale",
+          [](Scanner& self, const TensorViews& tensors, double factor) {
+            self.scale(tensors.views(), factor);
+          },
+          WithoutGil());
+}
