@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -149,5 +150,27 @@ std::filesystem::path exclusion_path(const std::filesystem::path& path);
 
 /// Reads a file without locking or changing it. Throws InputError that names the file and line.
 ExclusionRecord read_exclusions(const std::filesystem::path& file);
+
+/// How many batches some ranges hold, which must not overlap.
+std::uint64_t count_batches(const std::vector<BatchRange>& ranges);
+
+/// Past this, a JSON reader that holds numbers as doubles would change an index.
+inline constexpr std::int64_t max_batch_by_hand = (std::int64_t{1} << 53) - 1;
+
+struct ExtendedRecord {
+  std::filesystem::path file;
+  bool is_new = false;
+  /// All that the file now excludes, and how many of those batches it did not before.
+  Exclusions exclusions;
+  std::uint64_t added = 0;
+};
+
+/// `spikeguard exclude` and `spikeguard.exclude`: appends those lines whose ranges are not excluded
+/// by hand already. A `path` that is not there becomes a run's folder, unless it ends like a JSON
+/// file's name. `warn` gets the file's warnings. Throws InputError, having added nothing, for a bad
+/// path or index, or a file that is locked or damaged.
+ExtendedRecord exclude_by_hand(const std::filesystem::path& path,
+                               const std::vector<ExcludeLine>& wanted,
+                               const std::function<void(const std::string&)>& warn);
 
 }  // namespace spikeguard
