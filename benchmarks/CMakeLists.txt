@@ -16,7 +16,7 @@ spikeguard_benchmark(detector detector.cpp)
 
 if(SPIKEGUARD_CLI)
   spikeguard_benchmark(growth growth.cpp)
-  target_link_libraries(bench_growth PRIVATE spikeguard_commands)
+  target_link_libraries(bench_growth PRIVATE spikeguard_logged_run)
   spikeguard_benchmark(rank_counts rank_counts.cpp)
   target_link_libraries(bench_rank_counts PRIVATE spikeguard_logs spikeguard_flags)
 endif()

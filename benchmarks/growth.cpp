@@ -1,14 +1,10 @@
 // Ten times the log and the excluded-batches file, beside the usual size ten times over.
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <fstream>
 #include <stdexcept>
 
+#include "analysis/logged_run.hpp"
 #include "paired.hpp"
-#include "record/exclusion_file.hpp"
-#include "run_command.hpp"
 #include "spikeguard/guard.hpp"
 #include "support/scratch_folder.hpp"
 #include "workloads.hpp"
@@ -27,37 +23,21 @@ void write_log(const fs::path& file, int rows) {
   }
 }
 
-class Silenced {
- public:
-  explicit Silenced(int descriptor) : descriptor_(descriptor), saved_(dup(descriptor)) {
-    const int nowhere = open("/dev/null", O_WRONLY);
-    if (saved_ < 0 || nowhere < 0) throw std::runtime_error("cannot silence the output");
-    dup2(nowhere, descriptor_);
-    close(nowhere);
-  }
-  Silenced(const Silenced&) = delete;
-  Silenced& operator=(const Silenced&) = delete;
-  ~Silenced() {
-    std::fflush(nullptr);
-    dup2(saved_, descriptor_);
-    close(saved_);
-  }
-
- private:
-  int descriptor_;
-  int saved_;
-};
-
+// What `spikeguard replay --json` does.
 void replay_log(const fs::path& file) {
-  const Silenced output(STDOUT_FILENO);
-  const Silenced notes(STDERR_FILENO);
-  if (run_command({"replay", file, "--json"}) != 0) throw std::runtime_error("the replay failed");
+  analysis::LoggedRun run(file, {.on_note = [](const std::string& /*line*/) {}});
+  run.read_all();
+  const analysis::Replay replay = analysis::replay(run.series(), {});
+  if (replay.events.empty()) throw std::runtime_error("the replay found no spike");
+  dump_json(analysis::replay_json(run.series(), replay));
 }
 
 constexpr std::int64_t batches_per_skip = 100;
 
 void write_exclusions(const fs::path& folder, int skips) {
-  std::vector<ExclusionLine> lines;
+  fs::create_directory(folder);
+  std::ofstream out(folder / exclusion_file_name);
+  out << R"({"type":"header","version":1})" << '\n';
   for (std::int64_t skip = 1; skip <= skips; ++skip) {
     const std::int64_t batch = skip * batches_per_skip - 1;
     const Event event{.signal = "loss",
@@ -68,10 +48,8 @@ void write_exclusions(const fs::path& folder, int skips) {
                       .expected = 3,
                       .limit = 3.2,
                       .ranks = {0}};
-    lines.emplace_back(SkipLine{event, 0, batch, 1, {{"loss", 0, 9}}});
+    out << dump_json(line_to_json(SkipLine{event, 0, batch, 1, {{"loss", 0, 9}}})) << '\n';
   }
-  fs::create_directory(folder);
-  ExclusionFile(folder / exclusion_file_name, {}).append(lines);
 }
 
 // What a restart does with the file: it loads it, then asks about every batch.

@@ -10,7 +10,7 @@
 #include <fmt/format.h>
 
 #include "analysis/log_reader.hpp"
-#include "flags/exit_code.hpp"
+#include "cli/flags.hpp"
 #include "spikeguard/errors.hpp"
 #include "support/rank_trial.hpp"
 

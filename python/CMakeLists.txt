@@ -1,5 +1,5 @@
 if(NOT SPIKEGUARD_CLI)
-  message(FATAL_ERROR "SPIKEGUARD_PYTHON needs SPIKEGUARD_CLI, whose replay and tune it shares.")
+  message(FATAL_ERROR "SPIKEGUARD_PYTHON needs SPIKEGUARD_CLI: the package ships the command.")
 endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -26,7 +26,7 @@ file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/scanner_module.cpp$")
 spikeguard_extension(spikeguard_python _engine ${sources})
 target_compile_definitions(spikeguard_python PRIVATE SPIKEGUARD_VERSION="${PROJECT_VERSION}")
-target_link_libraries(spikeguard_python PRIVATE spikeguard_analysis)
+target_link_libraries(spikeguard_python PRIVATE spikeguard_analysis spikeguard_internals)
 add_dependencies(spikeguard_python spikeguard_python_scanner)
 
 if(SKBUILD)

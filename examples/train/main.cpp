@@ -2,7 +2,7 @@
 #include <cstdio>
 #include <exception>
 
-#include "flags/exit_code.hpp"
+#include "cli/flags.hpp"
 #include "spikeguard/detail/adapter.hpp"
 #include "spikeguard/mpi.hpp"
 #include "training.hpp"

@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 #include <CLI/CLI.hpp>
 
-#include "flags/exit_code.hpp"
+#include "cli/flags.hpp"
 #include "spikeguard/detail/json.hpp"
 
 namespace example {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "flags/guard_flags.hpp"
+#include "cli/flags.hpp"
 
 namespace example {
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ def replay(run: Run, /, **options: Unpack[Options]) -> list[Event]:
 
     `run` is an array of losses, or named arrays: `loss`, `grad_norm`, signals of yours and, if the
     steps are not 0, 1, 2..., `step`. A masked entry was not logged, which is not the same as NaN.
+    As in a log, a step with no value at all is left out.
     """
     return [Event(**fields) for fields in _engine.replay(_series(run, 1), *split_config(options))]
 
@@ -58,12 +60,10 @@ def tune(
     """
     series = [_series(run, number) for number, run in enumerate(runs, 1)]
     bad = [first_and_last(steps) for steps in bad_steps]
-    chosen, report, warnings = _engine.tune(series, *split_config(options), max_alarms, ranks, bad)
-    if out is not None:
-        _engine.replace_file(out, chosen + "\n")
-    keywords = json.loads(chosen)
-    keywords.pop("version", None)
-    return Tuning(keywords, warnings, json.loads(report))
+    report = json.loads(_engine.tune(series, *split_config(options), max_alarms, ranks, bad, out))
+    keywords = copy.deepcopy(report["options"])
+    del keywords["version"]
+    return Tuning(keywords, list(report["warnings"]), report)
 
 
 def _series(run: Run, number: int) -> _engine.Run:

@@ -36,22 +36,28 @@ class Exclusions:
 
 def read_exclusions(path: PathLike) -> Exclusions:
     """Reads an excluded-batches file, or a run folder's, without locking or changing it."""
-    ranges, lines, warnings = _engine.read_exclusions(path)
-    for warning in warnings:
-        report(warning)
+    ranges, lines = _engine.read_exclusions(path, report)
     return Exclusions(
         [range(first, last + 1) for first, last in ranges], [json.loads(line) for line in lines]
     )
 
 
 def exclude(path: PathLike, *batches: int | range, note: str = "") -> None:
-    """Adds batches to an excluded-batches file, or a run folder's. Refuses while it is in use."""
-    _engine.exclude(path, [first_and_last(each) for each in batches], note)
+    """Adds batches to an excluded-batches file, or a run folder's, as `spikeguard exclude` does.
+
+    A new `path` becomes a run's folder, unless it ends in `.jsonl` or `.json`. A range that was
+    added before is not added again. Refuses while a run has the file in use.
+    """
+    _engine.exclude(path, [first_and_last(each) for each in batches], note, report)
 
 
 def first_and_last(batches: int | range) -> tuple[int, int]:
     if not isinstance(batches, range):
-        return operator.index(batches), operator.index(batches)
-    if batches.step != 1 or not batches:
+        first = last = operator.index(batches)
+    elif batches.step == 1 and batches:
+        first, last = batches[0], batches[-1]
+    else:
         raise InputError(f"{batches!r} must have a step of 1 and not be empty")
-    return batches[0], batches[-1]
+    if first < -(2**63) or last >= 2**63:
+        raise InputError(f"{batches!r} is beyond any batch or step")
+    return first, last

@@ -1,6 +1,9 @@
+// What the commands do, as functions: each calls the code that its command calls.
+
 #include <utility>
 
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -8,7 +11,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "analysis/results_json.hpp"
+#include "analysis/exclusions.hpp"
+#include "analysis/tune.hpp"
 #include "bindings.hpp"
 
 namespace spikeguard::python {
@@ -17,16 +21,10 @@ namespace {
 /// A run's name, steps and named columns.
 using Run = std::tuple<std::string, std::vector<std::int64_t>,
                        std::vector<std::pair<std::string, analysis::Column>>>;
+using Ranges = std::vector<std::pair<std::int64_t, std::int64_t>>;
 
 analysis::Series series_of(Run run) {
-  auto& [name, steps, columns] = run;
-  analysis::Series series{.name = std::move(name)};
-  series.set_steps(std::move(steps));
-  for (auto& [signal, values] : columns) {
-    series.signals.push_back({.name = std::move(signal), .values = std::move(values)});
-  }
-  series.check();
-  return series;
+  return std::apply(analysis::series_from_columns, std::move(run));
 }
 
 nb::list replay_run(Run run, const std::optional<std::filesystem::path>& config,
@@ -40,9 +38,11 @@ nb::list replay_run(Run run, const std::optional<std::filesystem::path>& config,
   return events;
 }
 
-nb::tuple tune_runs(std::vector<Run> runs, const std::optional<std::filesystem::path>& config,
-                    std::string_view options, double max_alarms, std::optional<int> ranks,
-                    const std::vector<std::pair<std::int64_t, std::int64_t>>& bad_steps) {
+std::string tune_runs(std::vector<Run> runs, const std::optional<std::filesystem::path>& config,
+                      std::string_view options, double max_alarms, std::optional<int> ranks,
+                      const Ranges& bad_steps, const std::optional<std::filesystem::path>& out) {
+  std::optional<analysis::OutputFile> file;
+  if (out) file.emplace("the options file", *out);
   std::vector<analysis::Series> logs;
   logs.reserve(runs.size());
   for (Run& run : runs) logs.push_back(series_of(std::move(run)));
@@ -54,8 +54,28 @@ nb::tuple tune_runs(std::vector<Run> runs, const std::optional<std::filesystem::
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   };
   const analysis::Tuning tuning = analysis::tune(logs, request);
-  return nb::make_tuple(dump_json(analysis::tuned_options_json(tuning), 2),
-                        dump_json(analysis::tuning_json(tuning)), tuning.warnings);
+  if (file) file->write(analysis::tuned_options_text(tuning));
+  return dump_json(analysis::tuning_json(tuning));
+}
+
+nb::tuple exclusions_in_force(const std::filesystem::path& path, const analysis::Notify& warn) {
+  const Exclusions exclusions = analysis::read_record(path, warn).exclusions;
+  Ranges ranges;
+  for (const BatchRange range : exclusions.ranges()) ranges.emplace_back(range.first, range.last);
+  std::vector<std::string> lines;
+  for (std::size_t index = 0; index < exclusions.lines().size(); ++index) {
+    if (exclusions.is_superseded(index)) continue;
+    lines.push_back(dump_json(line_to_json(exclusions.lines()[index])));
+  }
+  return nb::make_tuple(ranges, lines);
+}
+
+void exclude_ranges(const std::filesystem::path& path, const Ranges& ranges,
+                    const std::string& note, const analysis::Notify& warn) {
+  std::vector<ExcludeLine> lines;
+  lines.reserve(ranges.size());
+  for (const auto& [first, last] : ranges) lines.push_back({{first, last}, note});
+  exclude_by_hand(path, lines, warn);
 }
 
 }  // namespace
@@ -64,7 +84,9 @@ void bind_analysis(nb::module_& module) {
   using namespace nb::literals;
   module.def("replay", &replay_run, "run"_a, "config"_a.none(), "options"_a);
   module.def("tune", &tune_runs, "runs"_a, "config"_a.none(), "options"_a, "max_alarms"_a,
-             "ranks"_a.none(), "bad_steps"_a);
+             "ranks"_a.none(), "bad_steps"_a, "out"_a.none());
+  module.def("read_exclusions", &exclusions_in_force);
+  module.def("exclude", &exclude_ranges);
 }
 
 }  // namespace spikeguard::python

@@ -1,0 +1,151 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "analysis/output.hpp"
+#include "spikeguard/detail/json.hpp"
+#include "spikeguard/detail/simulation.hpp"
+
+// A run's values in memory, and what the guard would have made of them.
+
+namespace spikeguard::analysis {
+
+/// One entry per row. An empty one was not logged, which is not the same as NaN.
+using Column = std::vector<std::optional<double>>;
+
+struct SignalSeries {
+  /// "loss", "grad_norm", or a name of the user's.
+  std::string name;
+  /// The all-rank value.
+  Column values;
+  /// Each rank's own value; no columns where they were not logged.
+  std::vector<Column> ranks;
+};
+
+/// A run's log in memory.
+struct Series {
+  /// For messages.
+  std::string name;
+  std::vector<std::int64_t> steps;
+  /// The rows at which the run went back to an earlier step, ascending.
+  std::vector<std::size_t> restarts;
+  std::vector<SignalSeries> signals;
+  /// The `steps` are batch indices, as in a guarded run's own log.
+  bool counts_batches = false;
+
+  std::size_t rows() const { return steps.size(); }
+  /// What a row is called.
+  const char* unit() const { return counts_batches ? "batch" : "step"; }
+  const char* units() const { return counts_batches ? "batches" : "steps"; }
+  /// The rank count of the per-rank columns; 1 without any.
+  int ranks() const;
+  bool restarts_at(std::size_t row) const;
+};
+
+/// The series that a log with these all-rank columns gives: the loss and the gradient norm come
+/// first, a step with no value is no row, and a step that goes backwards is a restart.
+/// Throws InputError if a column has not one entry for each step, or a name comes twice.
+Series series_from_columns(std::string name, const std::vector<std::int64_t>& steps,
+                           std::vector<std::pair<std::string, Column>> columns);
+
+/// An event at its place in a log. `Event::batch` and `since_batch` hold the log's steps.
+struct LoggedEvent {
+  std::size_t row = 0;
+  Event event;
+  /// Why the guard would have raised here where the events alone would not; usually empty.
+  std::string stop_reason;
+};
+
+/// Events that follow each other closely.
+struct Incident {
+  /// Indices into the events, both included.
+  std::size_t first = 0;
+  std::size_t last = 0;
+  /// The event that is furthest past its limit, of the first signal that has any.
+  std::size_t worst = 0;
+  /// The strongest among the events.
+  Action action = Action::observe;
+};
+
+/// What the detector on a signal's all-rank value held at each row; NaN where it held nothing.
+struct Trace {
+  std::vector<double> expected;
+  std::vector<double> limit;
+};
+
+struct Replay {
+  std::vector<LoggedEvent> events;
+  std::vector<Incident> incidents;
+  /// One for each of `Series::signals`, if they were asked for.
+  std::vector<Trace> traces;
+
+  /// The rows with at least one event.
+  std::size_t flagged_rows() const;
+  /// The first and the last step of an incident.
+  BatchRange steps_of(const Incident& incident) const;
+};
+
+/// The guard's verdicts on a log. A signal that `options` does not name gets the defaults.
+/// Throws InputError for a bad option or series.
+Replay replay(const Series& series, const GuardOptions& options, bool with_traces = false);
+
+/// How far past its limit an event is: 1 at the limit, 2 at twice its distance from the expected
+/// value, infinity for a non-finite value.
+double severity(const Event& event);
+
+/// The same as `replay`, a row at a time, for a series that is still growing.
+///
+/// At a restart the detectors go back to what they knew before that step, as those of a resumed
+/// run do. If the first new value is a spike even so, it is another run, and they start afresh.
+class Replayer {
+ public:
+  /// The series must outlive this, and keep its signals.
+  Replayer(const Series& series, GuardOptions options, bool with_traces = false);
+
+  /// Judges the rows that were added since the last call.
+  void catch_up();
+  const Replay& result() const& { return result_; }
+  Replay result() && { return std::move(result_); }
+
+ private:
+  Verdict judge(std::size_t row);
+  Verdict judge_after_restart(std::size_t row);
+  void start_job(std::size_t rows_to_relearn);
+  void record(std::size_t row, Verdict verdict);
+  void join_incident(std::size_t index);
+
+  const Series* series_;
+  GuardOptions options_;
+  // The job's number for each of the series' signals.
+  std::vector<std::size_t> numbers_;
+  int ranks_;
+  SimulatedJob job_;
+  // The rows that lead up to the present, without those that a restart abandoned.
+  std::vector<std::size_t> lineage_;
+  // Where in it the job's first batch is.
+  std::size_t job_start_ = 0;
+  std::size_t next_row_ = 0;
+  std::size_t relearnt_rows_ = 0;
+  Replay result_;
+};
+
+/// The options for the signal of that name, which are added if they are not there.
+SignalOptions& signal_options(GuardOptions& options, const std::string& name);
+
+/// The objects that `replay --json` prints; docs/commands.md lists their fields.
+Json event_json(const LoggedEvent& logged);
+Json replay_json(const Series& series, const Replay& replay);
+
+/// Without `all`, a long incident shows only its start, its worst event and its end.
+Table event_table(const Series& series, const Replay& replay, bool all);
+/// The same columns with the events from `first` on, which must be in the last incident.
+Table newest_events(const Series& series, const Replay& replay, std::size_t first);
+/// How much was flagged and what the guard would have done, in a sentence or two.
+std::string replay_summary(const Series& series, const Replay& replay);
+
+}  // namespace spikeguard::analysis

@@ -1,0 +1,230 @@
+#include "commands.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <csignal>
+#include <iostream>
+#include <thread>
+
+#include <fmt/format.h>
+
+#include "spikeguard/detail/text.hpp"
+
+namespace spikeguard::cli {
+namespace {
+
+using analysis::counted;
+
+// Without --config or --preset, the flags apply to the run's own options.
+analysis::OptionsOf options_of(const GuardFlags& given) {
+  return [&given](const analysis::LoggedRun& logged) {
+    GuardFlags flags = given;
+    if (const auto own = logged.options_file(); own && !flags.config && !flags.preset) {
+      flags.config = own->string();
+      note("Using the run's own options, from " + printable(own->string()));
+    }
+    return flags.options(logged.further_signals());
+  };
+}
+
+volatile std::sig_atomic_t follow_interrupted = 0;
+
+// While it lives, the first Ctrl-C ends the log, so that the summary is still printed.
+class InterruptCatcher {
+ public:
+  InterruptCatcher() {
+    follow_interrupted = 0;
+    struct sigaction action = {};
+    action.sa_handler = [](int) { follow_interrupted = 1; };
+    action.sa_flags = static_cast<int>(SA_RESETHAND);
+    sigaction(SIGINT, &action, &previous_);
+  }
+  InterruptCatcher(const InterruptCatcher&) = delete;
+  InterruptCatcher& operator=(const InterruptCatcher&) = delete;
+  ~InterruptCatcher() { sigaction(SIGINT, &previous_, nullptr); }
+
+ private:
+  struct sigaction previous_ = {};
+};
+
+int replay_exit_code(const ReplayCommand& command, const analysis::Replay& replay) {
+  return command.fail_on_event && !replay.events.empty() ? exit_stopped_by_guard : exit_done;
+}
+
+void print_new_events(const ReplayCommand& command, const analysis::Series& series,
+                      const analysis::Replay& replay, std::size_t first) {
+  if (command.json) {
+    for (std::size_t i = first; i < replay.events.size(); ++i) {
+      print(dump_json(analysis::event_json(replay.events[i])) + '\n');
+    }
+  } else {
+    const analysis::Table table = analysis::newest_events(series, replay, first);
+    if (first == 0) print(title_line(table));
+    for (const analysis::Cells& cells : table.rows) print(table_line(table, cells));
+  }
+  flush_output();
+}
+
+int follow_log(const ReplayCommand& command) {
+  using Clock = std::chrono::steady_clock;
+  const InterruptCatcher catcher;
+  Clock::time_point last_row = Clock::now();
+  logs::ReadOptions read = command.read;
+  read.wait_for_more = [&] {
+    const double idle = std::chrono::duration<double>(Clock::now() - last_row).count();
+    if (command.idle_timeout && idle >= *command.idle_timeout) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    return follow_interrupted == 0;
+  };
+  analysis::LoggedRun logged(command.log, read);
+  analysis::Replayer replayer(logged.series(), options_of(command.guard)(logged));
+  const analysis::Replay& replay = replayer.result();
+  while (follow_interrupted == 0 && replay_exit_code(command, replay) == exit_done &&
+         logged.read_row()) {
+    last_row = Clock::now();
+    const std::size_t known = replay.events.size();
+    replayer.catch_up();
+    if (replay.events.size() > known) print_new_events(command, logged.series(), replay, known);
+  }
+  const std::string summary = analysis::replay_summary(logged.series(), replay);
+  command.json ? note(summary) : print(summary + '\n');
+  return replay_exit_code(command, replay);
+}
+
+// Each word is RANGES or LOG:RANGES.
+std::vector<analysis::BadSteps> parse_bad_steps(const TuneCommand& command) {
+  std::vector<analysis::BadSteps> all;
+  for (std::string_view word : command.bad) {
+    std::optional<std::size_t> log;
+    if (const std::size_t colon = word.rfind(':'); colon != std::string_view::npos) {
+      const auto named = std::ranges::find(command.logs, word.substr(0, colon));
+      if (named == command.logs.end()) {
+        throw InputError(fmt::format("--bad names '{}', which is not one of the logs",
+                                     excerpt(word.substr(0, colon))));
+      }
+      log = static_cast<std::size_t>(named - command.logs.begin());
+      word.remove_prefix(colon + 1);
+    }
+    for (const BatchRange range : analysis::parse_ranges(word)) all.push_back({log, range});
+  }
+  return all;
+}
+
+void print_tuning(const analysis::Tuning& tuning) {
+  for (const analysis::SignalTuning& signal : tuning.signals) {
+    print(fmt::format("\n{}\n{}", printable(signal.signal), table_text(trade_off_table(signal))));
+  }
+  print(fmt::format("\nSuggested for {}:\n", counted(tuning.ranks, "rank")));
+  for (const analysis::SignalTuning& signal : tuning.signals) {
+    print(wrapped(fmt::format("  {}: {}", printable(signal.signal), choice_summary(signal)), 4));
+  }
+  print(fmt::format("Replayed with these options, the {} {}.\n",
+                    counted(tuning.rows, "step gives", "steps give"),
+                    counted(tuning.replayed_alarms, "false alarm")));
+  if (!tuning.warnings.empty()) print("\n");
+  for (const std::string& warning : tuning.warnings) print(wrapped("Note: " + warning, 2));
+}
+
+void print_next_steps(const std::string& out) {
+  print(fmt::format(
+      "\nWrote {}. To guard a run with it:\n"
+      "  trainer  spikeguard-train --out run --steps 1000 --config {}\n"
+      "  Python   guard = spikeguard.Guard(model, optimizer, config={}), then guard.step(loss)\n"
+      "  C++      spikeguard::GuardOptions options; options.load({});\n",
+      printable(out), shell_word(out), dump_json(out), dump_json(out)));
+}
+
+void print_record(const std::filesystem::path& file, const ExclusionRecord& record) {
+  std::string title = printable(file.string());
+  for (const auto& [key, member] : data_order_fields) {
+    if (record.order.*member) title += fmt::format(", {} {}", key, *(record.order.*member));
+  }
+  print(title + "\n\n");
+  const analysis::Table table = analysis::exclusion_table(record.exclusions);
+  if (!table.rows.empty()) print(table_text(table) + '\n');
+  print(analysis::exclusion_summary(record.exclusions) + '\n');
+  for (const std::string& sentence : analysis::recurrence_sentences(record.exclusions)) {
+    print(sentence + '\n');
+  }
+}
+
+}  // namespace
+
+int ConvertCommand::run() const {
+  logs::LogReader reader(log, read);
+  logs::write_converted(reader, std::cout);
+  return exit_done;
+}
+
+int ReplayCommand::run() const {
+  if (idle_timeout && !(*idle_timeout >= 0)) {
+    throw InputError(fmt::format("--idle-timeout is {}, but must be at least 0", *idle_timeout));
+  }
+  if (follow) return follow_log(*this);
+
+  analysis::LoggedRun logged(log, read);
+  const GuardOptions options = options_of(guard)(logged);
+  for (const std::string& gap : logged.gaps()) note(gap);
+  logged.read_all();
+  const analysis::Replay replay = analysis::replay(logged.series(), options);
+  if (json) {
+    print(dump_json(analysis::replay_json(logged.series(), replay)) + '\n');
+  } else {
+    const analysis::Table table = analysis::event_table(logged.series(), replay, all);
+    if (!table.rows.empty()) print(table_text(table) + '\n');
+    print(analysis::replay_summary(logged.series(), replay) + '\n');
+  }
+  return replay_exit_code(*this, replay);
+}
+
+int TuneCommand::run() const {
+  const analysis::OutputFile file("--out", out, logs);
+  analysis::TuneRequest full = request;
+  full.bad = parse_bad_steps(*this);
+  full.options = guard.options(read.signals);
+  const analysis::Tuning tuning =
+      analysis::tune_logs(logs, read, options_of(guard), full, count_excluded);
+  file.write(analysis::tuned_options_text(tuning));
+  if (json) {
+    print(dump_json(analysis::tuning_json(tuning)) + '\n');
+  } else {
+    print_tuning(tuning);
+    print_next_steps(out);
+  }
+  return exit_done;
+}
+
+int ReportCommand::run() const {
+  const analysis::OutputFile file("--out", out,
+                                  {log, request.excluded.value_or(""), guard.config.value_or("")});
+  const analysis::Report report = analysis::report_log(log, read, options_of(guard), request);
+  file.write(report.page);
+  print(fmt::format("{}\nWrote {}. Open it in a browser; it needs no network.\n", report.summary,
+                    printable(out)));
+  return exit_done;
+}
+
+int InspectCommand::run() const {
+  const ExclusionRecord record = analysis::read_record(path, note);
+  if (json) {
+    print(dump_json(analysis::record_json(record)) + '\n');
+  } else {
+    print_record(exclusion_path(path), record);
+  }
+  return exit_done;
+}
+
+int ExcludeCommand::run() const {
+  if (ranges.empty() && !lightning.file) {
+    throw InputError(
+        "nothing to exclude: give a RANGE, such as 120 or 340-360, or --from-lightning");
+  }
+  const ExtendedRecord done =
+      exclude_by_hand(path, analysis::lines_to_exclude(ranges, lightning, note), cli::note);
+  print(fmt::format("Added {} to {}{}.\n{}\n", counted(done.added, "batch", "batches"),
+                    done.is_new ? "the new file " : "", printable(done.file.string()),
+                    analysis::exclusion_summary(done.exclusions)));
+  return exit_done;
+}
+
+}  // namespace spikeguard::cli
