@@ -28,7 +28,7 @@ target_compile_definitions(spikeguard_train_parts PRIVATE SPIKEGUARD_VERSION="${
 target_include_directories(spikeguard_train_parts PRIVATE
   ${CMAKE_CURRENT_BINARY_DIR} ${PROJECT_SOURCE_DIR}/torch_adapter/include)
 target_link_libraries(spikeguard_train_parts PUBLIC
-  spikeguard_flags spikeguard_internals spikeguard::mpi)
+  spikeguard_flags spikeguard_detail spikeguard::mpi)
 
 add_executable(spikeguard_train train/training.cpp)
 spikeguard_glue_target(spikeguard_train)

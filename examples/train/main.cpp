@@ -12,11 +12,11 @@ namespace {
 constexpr const char* program = "spikeguard-train";
 
 int run(const example::Settings& settings, spikeguard::MpiCommunicator& communicator) {
-  spikeguard::require_same_options(communicator, shared_settings(settings));
+  spikeguard::detail::require_same_options(communicator, shared_settings(settings));
   if (!settings.help.empty()) {
     if (communicator.rank() == 0) std::fputs(settings.help.c_str(), stdout);
   } else if (settings.reproduce) {
-    spikeguard::on_rank_zero(communicator, [&] {
+    spikeguard::detail::on_rank_zero(communicator, [&] {
       run_reproduction(settings);
       return std::string();
     });
@@ -49,7 +49,7 @@ int run_job(int argc, char** argv) {
   if (settings.deadline == 0) mpi.deadline.reset();
   spikeguard::MpiCommunicator communicator(mpi);
   const auto body = [&] {
-    spikeguard::on_every_rank(communicator, [&] {
+    spikeguard::detail::on_every_rank(communicator, [&] {
       if (bad_flag) std::rethrow_exception(bad_flag);
     });
     return run(settings, communicator);

@@ -8,7 +8,6 @@
 
 #include "spikeguard/detail/json.hpp"
 #include "spikeguard/detail/text.hpp"
-#include "storage/files.hpp"
 
 namespace example {
 namespace {
@@ -55,13 +54,11 @@ void print_step(const Settings& settings, std::int64_t step, const spikeguard::V
                          val_loss ? fmt::format("  val_loss {:.4f}", shown(*val_loss)) : ""));
 }
 
-void remove_summary(const Settings& settings) {
-  spikeguard::real_files().remove(summary_path(settings));
-}
+void remove_summary(const Settings& settings) { std::filesystem::remove(summary_path(settings)); }
 
 void sum_up(const Settings& settings, const Outcome& outcome) {
-  spikeguard::real_files().replace(summary_path(settings),
-                                   spikeguard::dump_json(summary_json(outcome), 2) + "\n");
+  spikeguard::replace_file(summary_path(settings),
+                           spikeguard::dump_json(summary_json(outcome), 2) + "\n");
   const spikeguard::Position& position = outcome.position;
   if (outcome.stop != spikeguard::Stop::none) {
     print_line(fmt::format("stopped after {} steps, with a checkpoint; the same command goes on",

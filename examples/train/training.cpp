@@ -80,7 +80,7 @@ void run_training(const Settings& settings, spikeguard::Communicator& communicat
   std::vector<Drill> drills;
   spikeguard::TrainerOptions options;
   std::optional<Learner> learner;
-  spikeguard::on_every_rank(communicator, [&] {
+  spikeguard::detail::on_every_rank(communicator, [&] {
     for (const std::string& each : settings.inject) {
       drills.push_back(parse_drill(each, communicator.size()));
     }
@@ -109,7 +109,7 @@ void run_training(const Settings& settings, spikeguard::Communicator& communicat
 
   const spikeguard::TrainingSummary summary = spikeguard::train(
       own.model, own.optimizer, communicator, loss, training, &validation, options);
-  spikeguard::on_rank_zero(communicator, [&] {
+  spikeguard::detail::on_rank_zero(communicator, [&] {
     sum_up(settings, {.position = summary.position,
                       .stop = summary.stop,
                       .rollbacks = summary.rollbacks,

@@ -11,7 +11,7 @@
 #endif
 
 #include "channel.hpp"
-#include "guard/scatter_parts.hpp"
+#include "spikeguard/detail/adapter.hpp"
 #include "spikeguard/errors.hpp"
 
 namespace spikeguard {
@@ -196,7 +196,7 @@ std::vector<std::string> MpiCommunicator::gather(std::string_view bytes) {
 }
 
 std::string MpiCommunicator::scatter(const std::vector<std::string>& parts) {
-  const auto lengths = share_part_lengths(*this, parts);
+  const auto lengths = detail::share_part_lengths(*this, parts);
   std::string own;
   impl_->channel->collective("scatter", [&] {
     impl_->await_all_ranks();

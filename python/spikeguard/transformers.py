@@ -16,7 +16,7 @@ from . import _engine
 from ._errors import InputError
 from ._options import RunOptions, engine_options
 from ._torch.communicators import communicator_for
-from ._torch.session import Session
+from ._torch.guarded_model import GuardedModel
 from ._verdict import Position, Verdict
 
 __all__ = ["GuardMixin"]
@@ -44,46 +44,46 @@ class GuardMixin:
         engine_options(guard or {})
         super().__init__(*args, **kwargs)
         self.verdict: Verdict | None = None
-        self._guarded_run = _GuardedRun(self, guard or {})
+        self._train_call = _TrainCall(self, guard or {})
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # First in line, so that the other callbacks find the step finished.
-        self.callback_handler.callbacks.insert(0, self._guarded_run)
+        self.callback_handler.callbacks.insert(0, self._train_call)
         try:
             return super().train(*args, **kwargs)  # type: ignore[misc]
         finally:
-            self.callback_handler.callbacks.remove(self._guarded_run)
-            self._guarded_run.close()
+            self.callback_handler.callbacks.remove(self._train_call)
+            self._train_call.close()
 
     def training_step(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
     ) -> Tensor:
-        run = self._guarded_run
-        if run.leaves_out_batch():
-            return run.pass_over()
+        call = self._train_call
+        if call.leaves_out_batch():
+            return call.pass_over()
         labels = inputs.get("labels")
         loss: Tensor = super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
-        run.observe(loss, labels, num_items_in_batch)
+        call.observe(loss, labels, num_items_in_batch)
         return loss
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)  # type: ignore[misc]
-        self._guarded_run.save(Path(output_dir))
+        self._train_call.save(Path(output_dir))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
-        self._guarded_run.checkpoint = checkpoint
+        self._train_call.checkpoint = checkpoint
 
 
-class _GuardedRun(TrainerCallback):
+class _TrainCall(TrainerCallback):
     """One call of `train`. A callback, to hear when it begins and when a step is over."""
 
     def __init__(self, trainer: Any, options: RunOptions) -> None:
         self._trainer, self._options = trainer, options
         self.checkpoint: str | None = None
-        self._session: Session | None = None
+        self._guarded: GuardedModel | None = None
         self._step = ExitStack()
-        self._in_batch = self._judged = False
+        self._judged = False
         self._last_loss = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -97,7 +97,7 @@ class _GuardedRun(TrainerCallback):
             "directory": Path(args.output_dir, "spikeguard"),
             "data_order": communicator.share(self._data_order())[0],
         }
-        self._session = session = Session(
+        self._guarded = guarded = GuardedModel(
             trainer.model_wrapped,
             [getattr(trainer.optimizer, "optimizer", trainer.optimizer)],
             communicator,
@@ -105,9 +105,8 @@ class _GuardedRun(TrainerCallback):
             scaler=trainer.accelerator.scaler,
             framework="Transformers",
         )
-        self._in_batch = False
         if self.checkpoint is not None:
-            self._resume(session, Path(self.checkpoint), state)
+            self._resume(guarded, Path(self.checkpoint), state)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self._judged:
@@ -121,37 +120,35 @@ class _GuardedRun(TrainerCallback):
         self._step.close()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._session is not None and not control.should_training_stop:
-            self._session.engine.end_epoch()
+        if self._guarded is not None and not control.should_training_stop:
+            self._guarded.run.end_epoch()
 
     def close(self) -> None:
         self._step.close()
-        if self._session is not None:
-            self._session.close()
-        self._session = self.checkpoint = None
+        if self._guarded is not None:
+            self._guarded.close()
+        self._guarded = self.checkpoint = None
 
     def leaves_out_batch(self) -> bool:
-        session = self._session
-        if session is None:
+        guarded = self._guarded
+        if guarded is None:
             return False
-        if not self._in_batch:
-            session.begin_batch()
-            self._in_batch = True
-        return session.engine.next_is_excluded()
+        if not guarded.run.batch_is_open():
+            guarded.run.open_batch()
+        return guarded.run.next_is_excluded()
 
     def pass_over(self) -> Tensor:
         """Returns a stand-in for the loss, since the Trainer averages over every step."""
-        assert self._session is not None
+        assert self._guarded is not None
         trainer = self._trainer
         if trainer.accelerator.sync_gradients:
-            self._in_batch = False
-            self._carry_out(self._session, self._session.pass_over())
+            self._carry_out(self._guarded, self._guarded.run.pass_over())
         share = self._last_loss / trainer.current_gradient_accumulation_steps
         return torch.tensor(share, device=trainer.args.device)
 
     def observe(self, loss: Tensor, labels: object, num_items: Any) -> None:
-        session, trainer = self._session, self._trainer
-        if session is None:
+        guarded, trainer = self._guarded, self._trainer
+        if guarded is None:
             return
         args = trainer.args
         per_token = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
@@ -159,24 +156,25 @@ class _GuardedRun(TrainerCallback):
             # The Trainer's loss is this micro-batch's sum over the whole batch's token count.
             tokens = labels.ne(_IGNORED_LABEL).sum().to(loss.device)
             ranks = args.world_size if args.average_tokens_across_devices else 1
-            session.observe("loss", loss.float() * num_items / (tokens * ranks), tokens.float())
+            guarded.observe("loss", loss.float() * num_items / (tokens * ranks), tokens.float())
         else:
-            session.observe("loss", loss * trainer.current_gradient_accumulation_steps)
+            guarded.observe("loss", loss * trainer.current_gradient_accumulation_steps)
         if trainer.accelerator.sync_gradients:
-            self._in_batch = False
-            self._carry_out(session, session.check())
+            self._carry_out(guarded, guarded.run.check())
 
     def save(self, folder: Path) -> None:
-        session = self._session
-        if session is not None:
-            session.sync_log()
-            path = _state_file(folder, session.communicator.rank)
-            session.communicator.together(lambda: _engine.replace_file(path, session.engine.save()))
+        guarded = self._guarded
+        if guarded is not None:
+            guarded.run.sync_log()
+            path = _state_file(folder, guarded.communicator.rank)
+            guarded.communicator.together(
+                lambda: _engine.replace_file(path, guarded.run.save_state())
+            )
 
-    def _carry_out(self, session: Session, verdict: Verdict) -> None:
+    def _carry_out(self, guarded: GuardedModel, verdict: Verdict) -> None:
         trainer = self._trainer
         trainer.verdict, self._judged = verdict, True
-        self._step.enter_context(session.stepping(verdict))
+        self._step.enter_context(guarded.stepping(verdict.lr_scale))
         # Accelerate then leaves the optimizer alone, and the Trainer the schedule.
         trainer.accelerator.gradient_state._set_sync_gradients(verdict.applied)
         self._step.callback(trainer.accelerator.gradient_state._set_sync_gradients, True)
@@ -184,19 +182,19 @@ class _GuardedRun(TrainerCallback):
         if verdict.applied:
             self._last_loss = verdict.loss
 
-    def _resume(self, session: Session, folder: Path, state: Any) -> None:
+    def _resume(self, guarded: GuardedModel, folder: Path, state: Any) -> None:
         def read() -> str | None:
-            files = (_state_file(folder, rank) for rank in (session.communicator.rank, 0))
+            files = (_state_file(folder, rank) for rank in (guarded.communicator.rank, 0))
             return next((_engine.read_text(file) for file in files if file.exists()), None)
 
-        saved = session.communicator.together(read)
-        if all(session.communicator.share(saved is not None)) and saved is not None:
-            session.load(saved)
+        saved = guarded.communicator.together(read)
+        if all(guarded.communicator.share(saved is not None)) and saved is not None:
+            guarded.load_state(saved)
         else:
-            session.start_at(Position(state.global_step, state.global_step, int(state.epoch), 0))
+            guarded.start_at(Position(state.global_step, state.global_step, int(state.epoch), 0))
         # A checkpoint from an epoch's last step is written before that epoch has ended.
-        if session.position.epoch < int(state.epoch):
-            session.engine.end_epoch()
+        if guarded.position.epoch < int(state.epoch):
+            guarded.run.end_epoch()
 
     def _data_order(self) -> dict[str, int]:
         trainer, args = self._trainer, self._trainer.args

@@ -1,5 +1,6 @@
-#include <cstdint>
+#include <algorithm>
 #include <memory>
+#include <tuple>
 #include <utility>
 
 #include <nanobind/stl/filesystem.h>
@@ -7,17 +8,205 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "backends.hpp"
 #include "bindings.hpp"
-#include "recovery/checkpoints.hpp"
 #include "spikeguard/detail/adapter.hpp"
 #include "spikeguard/detail/options.hpp"
-#include "spikeguard/guard.hpp"
 
+// The engine's interfaces, carried out by Python objects with methods of the same names, and the
+// guarded run on top of them. All of it runs with the interpreter's lock held.
 namespace spikeguard::python {
 namespace {
+
+nb::bytes to_bytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+std::string string_of(nb::handle object) {
+  const auto bytes = nb::cast<nb::bytes>(object);
+  return {bytes.c_str(), bytes.size()};
+}
+
+std::vector<std::string> strings_of(nb::handle list) {
+  std::vector<std::string> strings;
+  for (const nb::handle bytes : list) strings.push_back(string_of(bytes));
+  return strings;
+}
+
+class PythonCommunicator final : public Communicator {
+ public:
+  explicit PythonCommunicator(nb::object target)
+      : target_(std::move(target)),
+        rank_(nb::cast<int>(target_.attr("rank"))),
+        size_(nb::cast<int>(target_.attr("size"))) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+  void sum(std::span<double> values) override {
+    const auto sums = nb::cast<std::vector<double>>(
+        target_.attr("sum")(std::vector<double>(values.begin(), values.end())));
+    std::ranges::copy(sums, values.begin());
+  }
+  std::vector<std::string> all_gather(std::string_view bytes) override {
+    return strings_of(target_.attr("all_gather")(to_bytes(bytes)));
+  }
+  std::string broadcast(std::string bytes) override {
+    return string_of(target_.attr("broadcast")(to_bytes(bytes)));
+  }
+  std::vector<std::string> gather(std::string_view bytes) override {
+    return strings_of(target_.attr("gather")(to_bytes(bytes)));
+  }
+  std::string scatter(const std::vector<std::string>& parts) override {
+    nb::list list;
+    for (const std::string& part : parts) list.append(to_bytes(part));
+    return string_of(target_.attr("scatter")(list));
+  }
+
+ private:
+  nb::object target_;
+  int rank_;
+  int size_;
+};
+
+class PythonGradients final : public Gradients {
+ public:
+  explicit PythonGradients(nb::handle target) : target_(target) {}
+
+  bool has(Placement placement) const override {
+    return nb::cast<bool>(target_.attr("has")(name_of(placement)));
+  }
+  ScanResult scan(Placement placement) override {
+    const auto [norm, non_finite, first] =
+        nb::cast<std::tuple<double, std::int64_t, std::optional<std::size_t>>>(
+            target_.attr("scan")(name_of(placement)));
+    return {.norm = norm, .non_finite = non_finite, .first_non_finite = first};
+  }
+  std::string name(Placement placement, std::size_t tensor) const override {
+    return nb::cast<std::string>(target_.attr("name")(name_of(placement), tensor));
+  }
+  std::vector<std::pair<std::string, double>> norms() override {
+    return nb::cast<std::vector<std::pair<std::string, double>>>(target_.attr("norms")());
+  }
+  std::optional<std::string> non_finite_weight() override {
+    return nb::cast<std::optional<std::string>>(target_.attr("non_finite_weight")());
+  }
+  void zero_non_finite(Placement placement) override {
+    target_.attr("zero_non_finite")(name_of(placement));
+  }
+  void scale(Placement placement, double factor) override {
+    target_.attr("scale")(name_of(placement), factor);
+  }
+  void average() override { target_.attr("average")(); }
+
+ private:
+  static const char* name_of(Placement placement) {
+    if (placement == Placement::local) return "local";
+    return placement == Placement::replicated ? "replicated" : "sharded";
+  }
+
+  nb::handle target_;
+};
+
+// It only borrows its target, which owns the run: Python could not collect a cycle through here.
+class PythonAdapter final : public detail::Adapter {
+ public:
+  explicit PythonAdapter(nb::handle target)
+      : target_(target), gradients_(target.attr("gradients")) {}
+
+  void share_weights() override { target_.attr("share_weights")(); }
+  Gradients& gradients() override { return gradients_; }
+  std::vector<detail::Observation> take_observations() override {
+    std::vector<detail::Observation> observations;
+    for (const nb::handle each : target_.attr("take_observations")()) {
+      auto [signal, value, weight] = nb::cast<std::tuple<std::string, double, double>>(each);
+      observations.push_back({std::move(signal), value, weight});
+    }
+    return observations;
+  }
+  bool scaler_can_back_off() override {
+    return nb::cast<bool>(target_.attr("scaler_can_back_off")());
+  }
+  void update_scaler(bool overflow) override { target_.attr("update_scaler")(overflow); }
+  void clear_pass() override { target_.attr("clear_pass")(); }
+  void remember_buffers() override { target_.attr("buffers").attr("save")(); }
+  void restore_buffers() override { target_.attr("buffers").attr("restore")(); }
+  void remember_generators(detail::Moment moment) override {
+    target_.attr("remember_generators")(static_cast<int>(moment));
+  }
+  void restore_generators(detail::Moment moment) override {
+    target_.attr("restore_generators")(static_cast<int>(moment));
+  }
+  std::optional<double> learning_rate() override {
+    return nb::cast<std::optional<double>>(target_.attr("learning_rate")());
+  }
+  void step(double lr_scale, const std::function<double()>& evaluate) override {
+    // An optimizer may keep its closure, which must not lead into a step that is over.
+    const auto lent = std::make_shared<std::function<double()>>(evaluate);
+    const auto call = [weak = std::weak_ptr(lent)] {
+      if (const auto function = weak.lock()) return (*function)();
+      throw Error("the closure of a step was called after that step");
+    };
+    target_.attr("step")(lr_scale, evaluate ? nb::cpp_function(call) : nb::none());
+  }
+  detail::SavedState save() override {
+    const nb::object parts = target_.attr("save")();
+    return {.shared = string_of(parts[0]), .own = string_of(parts[1])};
+  }
+  void load(const detail::SavedState& state) override {
+    target_.attr("load")(to_bytes(state.shared), to_bytes(state.own), state.rank_count);
+  }
+  // The other ranks may be inside the backward pass of DDP, so an error keeps its own type and is
+  // told when the guard is closed.
+  std::optional<std::string> failure_text(const std::exception& /*error*/) override { return {}; }
+
+ private:
+  nb::handle target_;
+  PythonGradients gradients_;
+};
+
+class PythonCursor final : public detail::Cursor {
+ public:
+  explicit PythonCursor(nb::handle draw) : draw_(draw) {}
+
+  Drawn draw() override {
+    const auto drawn = nb::cast<std::string>(draw_());
+    if (drawn == "batch") return Drawn::batch;
+    return drawn == "surplus" ? Drawn::surplus : Drawn::nothing;
+  }
+
+ private:
+  nb::handle draw_;
+};
+
+// A base class, so that these are made before the run that uses them.
+struct Backends {
+  Backends(nb::object given_communicator, nb::handle given_adapter) : adapter(given_adapter) {
+    if (given_communicator.is_none()) {
+      communicator = std::make_unique<SingleProcess>();
+    } else {
+      communicator = std::make_unique<PythonCommunicator>(std::move(given_communicator));
+    }
+  }
+
+  std::unique_ptr<Communicator> communicator;
+  PythonAdapter adapter;
+};
+
+struct PythonRun : Backends, detail::GuardedRun {
+  PythonRun(nb::object given_communicator, nb::handle given_adapter, const GuardOptions& options,
+            std::int64_t every, int keep, bool tensorboard)
+      : Backends(std::move(given_communicator), given_adapter),
+        GuardedRun(*communicator, adapter, options,
+                   {.checkpoint_every = every,
+                    .keep_checkpoints = keep,
+                    .owns_checkpoints = every > 0,
+                    .tensorboard = tensorboard}) {}
+};
+
+nb::object step_run(PythonRun& run, nb::handle pass) {
+  if (pass.is_none()) return to_verdict(run.step());
+  return to_verdict(run.step([pass](bool probed) { return nb::cast<std::string>(pass(probed)); }));
+}
 
 using OptionalPath = std::optional<std::filesystem::path>;
 
@@ -43,63 +232,16 @@ GuardOptions run_options(const OptionalPath& config, std::string_view json, std:
   return options;
 }
 
-/// A guard with the communicator that must outlive it, and its checkpoints.
-struct OwnedGuard {
-  OwnedGuard(nb::object backend, const GuardOptions& options, std::int64_t every, int keep)
-      : communicator(communicator_from(std::move(backend))),
-        guard(*communicator, options),
-        checkpoints(guard, *communicator, every, keep) {}
-
-  std::unique_ptr<Communicator> communicator;
-  Guard guard;
-  Checkpoints checkpoints;
-};
-
-// `raise` is returned like any other verdict, so that Python can undo the batch first.
-nb::object check_batch(OwnedGuard& self, nb::object gradients, bool can_retry, std::string origin,
-                       bool scaler_can_back_off) {
-  const auto lent = gradients.is_none() ? nullptr : gradients_from(std::move(gradients));
-  try {
-    const Verdict verdict = self.guard.check({.gradients = lent.get(),
-                                              .can_retry = can_retry,
-                                              .origin = std::move(origin),
-                                              .scaler_can_back_off = scaler_can_back_off});
-    if (verdict.retry) return nb::none();
-    return verdict_fields(verdict);
-  } catch (const TrainingSpikeException& raised) {
-    nb::dict fields = verdict_fields(raised.verdict());
-    fields["raised"] = to_text(raised.what());
-    return fields;
-  }
-}
-
-std::vector<std::pair<std::string, double>> logged_readings(const OwnedGuard& self) {
-  std::vector<std::pair<std::string, double>> values;
-  for (const Reading& reading : self.guard.readings()) {
-    if (reading.value) values.emplace_back(reading.signal, *reading.value);
-    if (reading.expected) values.emplace_back(reading.signal + "_expected", *reading.expected);
-    if (reading.limit) values.emplace_back(reading.signal + "_limit", *reading.limit);
-  }
-  return values;
-}
-
-nb::object restored_fields(const std::optional<Restored>& restored) {
-  if (!restored) return nb::none();
-  return nb::make_tuple(to_bytes(restored->shared), to_bytes(restored->own), restored->rank_count);
-}
-
 void bind_options(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<GuardOptions>(module, "GuardOptions")
-      .def("asks_for_rollback", &asks_for_rollback)
-      .def("signals",
-           [](const GuardOptions& self) {
-             std::vector<std::string> names;
-             names.reserve(self.signals.size());
-             for (const auto& [name, signal] : self.signals) names.push_back(name);
-             return names;
-           })
-      .def("to_json", [](const GuardOptions& self) { return dump_json(options_to_json(self), 2); });
+      .def("asks_for_rollback", &detail::asks_for_rollback)
+      .def("signals", [](const GuardOptions& self) {
+        std::vector<std::string> names;
+        names.reserve(self.signals.size());
+        for (const auto& [name, signal] : self.signals) names.push_back(name);
+        return names;
+      });
   module.def("run_options", &run_options, "config"_a.none(), "json"_a, "run"_a,
              "directory"_a.none(), "excluded"_a.none());
 }
@@ -109,41 +251,38 @@ void bind_options(nb::module_& module) {
 void bind_guard(nb::module_& module) {
   using namespace nb::literals;
   bind_options(module);
-  nb::class_<OwnedGuard>(module, "Guard")
-      .def(nb::init<nb::object, const GuardOptions&, std::int64_t, int>(), "communicator"_a.none(),
-           "options"_a, "every"_a, "keep"_a)
+  nb::class_<PythonRun>(module, "GuardedRun")
+      .def(nb::init<nb::object, nb::handle, const GuardOptions&, std::int64_t, int, bool>(),
+           "communicator"_a.none(), "adapter"_a, "options"_a, "every"_a, "keep"_a, "tensorboard"_a)
+      .def("start", &PythonRun::start)
+      .def("next_epoch", &PythonRun::next_epoch)
+      .def("begin_loop", &PythonRun::begin_loop)
+      .def("next_batch",
+           [](PythonRun& self, nb::handle draw) {
+             PythonCursor cursor(draw);
+             return self.next_batch(cursor);
+           })
+      .def("stopped", &PythonRun::stopped)
+      .def("open_batch", &PythonRun::open_batch)
+      .def("batch_is_open", &PythonRun::batch_is_open)
+      .def("next_is_excluded", &PythonRun::next_is_excluded)
+      .def("pass_over", [](PythonRun& self) { return to_verdict(self.pass_over()); })
+      .def("check", [](PythonRun& self) { return to_verdict(self.check()); })
+      .def("step", &step_run, "run_pass"_a.none())
+      .def("average_pass", &PythonRun::average_pass)
+      .def("log", &PythonRun::log)
+      .def("sync_log", &PythonRun::sync_log)
+      .def("load_state", &PythonRun::load_state)
+      .def("save_state", [](const PythonRun& self) { return self.guard().save(); })
       .def("position",
-           [](const OwnedGuard& self) {
-             const Position& at = self.guard.position();
+           [](const PythonRun& self) {
+             const Position& at = self.guard().position();
              return nb::make_tuple(at.batch, at.step, at.epoch, at.batch_in_epoch);
            })
-      .def("next_is_excluded",
-           [](const OwnedGuard& self) {
-             return self.guard.is_excluded(self.guard.position().batch);
-           })
-      .def("readings", &logged_readings)
-      .def("observe", [](OwnedGuard& self, std::string_view signal, double value,
-                         double weight) { self.guard.observe(signal, value, weight); })
-      .def("check", &check_batch, "gradients"_a.none(), "can_retry"_a, "origin"_a,
-           "scaler_can_back_off"_a)
-      .def("pass_over", [](OwnedGuard& self) { return verdict_fields(self.guard.pass_over()); })
-      .def("end_of_data", [](OwnedGuard& self) { return verdict_fields(self.guard.end_of_data()); })
-      .def("end_epoch", [](OwnedGuard& self) { self.guard.end_epoch(); })
-      .def("request_stop", [](OwnedGuard& self) { self.guard.request_stop(); })
-      .def("fail", [](OwnedGuard& self, std::string_view message) { self.guard.fail(message); })
-      .def("leave", [](OwnedGuard& self) { self.guard.leave(); })
-      .def("meet", [](OwnedGuard& self) { self.guard.meet(); })
-      .def("save", [](const OwnedGuard& self) { return self.guard.save(); })
-      .def("load", [](OwnedGuard& self, std::string_view state) { self.guard.load(state); })
-      .def("checkpoint_due", [](const OwnedGuard& self) { return self.checkpoints.due(); })
-      .def("save_checkpoint",
-           [](OwnedGuard& self, const nb::bytes& shared, const nb::bytes& own, bool finite) {
-             self.checkpoints.save(view_of(shared), view_of(own), finite);
-           })
-      .def("resume", [](OwnedGuard& self) { return restored_fields(self.checkpoints.resume()); })
-      .def("roll_back", [](OwnedGuard& self, std::int64_t to_batch) {
-        return restored_fields(self.checkpoints.roll_back({.to_batch = to_batch}));
-      });
+      .def("end_epoch", [](PythonRun& self) { self.guard().end_epoch(); })
+      .def("request_stop", [](PythonRun& self) { self.guard().request_stop(); })
+      .def("fail", [](PythonRun& self, std::string_view message) { self.guard().fail(message); })
+      .def("leave", [](PythonRun& self) { self.guard().leave(); });
 }
 
 }  // namespace spikeguard::python

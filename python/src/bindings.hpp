@@ -15,18 +15,14 @@ namespace nb = nanobind;
 
 void bind_analysis(nb::module_& module);
 void bind_detector(nb::module_& module);
-void bind_files(nb::module_& module);
 void bind_guard(nb::module_& module);
 
 /// Bytes that are not UTF-8, as in a file name, become `\xNN`.
 nb::str to_text(std::string_view text);
-nb::bytes to_bytes(std::string_view bytes);
-/// Valid for as long as the object lives.
-std::string_view view_of(const nb::bytes& bytes);
 
-/// The fields of the dataclasses in _verdict.py.
+/// The fields of `Event` in _verdict.py.
 nb::dict event_fields(const Event& event);
-nb::dict verdict_fields(const Verdict& verdict);
+nb::object to_verdict(const Verdict& verdict);
 
 /// The defaults, then the options file, then the JSON object.
 GuardOptions options_from(const std::optional<std::filesystem::path>& config,

@@ -1,37 +1,13 @@
 #pragma once
 
-#include <filesystem>
-#include <fstream>
-#include <string>
-#include <string_view>
-
 #include <boost/test/unit_test.hpp>
 
 #include "storage/files.hpp"
+#include "support/checks.hpp"
 #include "support/faulty_files.hpp"
 #include "support/scratch_folder.hpp"
 
 namespace spikeguard::test {
-
-inline void put_file(const std::filesystem::path& file, std::string_view content) {
-  std::ofstream(file, std::ios::binary) << content;
-}
-
-inline std::string get_file(const std::filesystem::path& file) { return real_files().read(file); }
-
-/// Passes if `action` throws an `Exception` whose message holds `words`.
-template <class Exception, class Action>
-boost::test_tools::predicate_result throws_saying(std::string_view words, Action action) {
-  boost::test_tools::predicate_result result(false);
-  try {
-    action();
-    result.message() << "nothing was thrown";
-  } catch (const Exception& error) {
-    result = std::string_view(error.what()).find(words) != std::string_view::npos;
-    result.message() << "wanted \"" << words << "\" in: " << error.what();
-  }
-  return result;
-}
 
 /// Calls `scenario(folder, files, fault)` with each fault at each file operation in turn, and last
 /// with none. Returns how many operations the scenario makes.

@@ -8,8 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "guard/guard_impl.hpp"
+#include "guard/guard_internals.hpp"
 #include "recovery/checkpoints.hpp"
+#include "spikeguard/detail/json.hpp"
 #include "support/plain_gradients.hpp"
 #include "support/thread_job.hpp"
 
@@ -56,7 +57,7 @@ struct ToyRun {
   bool run_rank(Communicator& communicator) {
     const auto guard = GuardInternals::make(communicator, quietly(options, &reports), *files);
     Checkpoints checkpoints(*guard, communicator, checkpoint_every, 3, *files);
-    Trained model = unpack(checkpoints.resume().value_or(Restored{}).shared);
+    Trained model = unpack(checkpoints.resume().value_or(detail::SavedState{}).shared);
     while (guard->position().step < steps) {
       if (checkpoints.due()) {
         checkpoints.save({reinterpret_cast<const char*>(model.data()), model.size() * 8}, "");

@@ -14,8 +14,9 @@
 
 #include "spikeguard/mpi.hpp"
 #include "spikeguard/torch_guard.hpp"
-#include "support/file_checks.hpp"
+#include "support/checks.hpp"
 #include "support/plain_gradients.hpp"
+#include "support/scratch_folder.hpp"
 
 // Every test here runs on all ranks of a real MPI job.
 namespace spikeguard::test {

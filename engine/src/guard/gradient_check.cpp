@@ -7,7 +7,7 @@
 
 #include <fmt/format.h>
 
-#include "guard/clip.hpp"
+#include "spikeguard/detail/adapter.hpp"
 
 namespace spikeguard {
 namespace {
@@ -15,17 +15,17 @@ namespace {
 constexpr std::array all_placements{Placement::local, Placement::replicated, Placement::sharded};
 
 // Up to three parameters, with their shares of the squared norm, until most of it is named.
-void name_largest(std::vector<std::pair<std::string, double>> norms, Testimony& testimony) {
+void name_largest(std::vector<std::pair<std::string, double>> norms, RankReport& report) {
   double total = 0;
   for (const auto& [name, norm] : norms) total = std::hypot(total, norm);
-  testimony.gradient_norm = total;
+  report.gradient_norm = total;
   if (total == 0 || !std::isfinite(total)) return;
   std::ranges::stable_sort(norms, std::greater{}, [](const auto& each) { return each.second; });
   double named = 0;
   for (std::size_t i = 0; i < std::min<std::size_t>(norms.size(), 3) && named < 0.8; ++i) {
     const double share = std::pow(norms[i].second / total, 2);
     named += share;
-    testimony.largest_gradients +=
+    report.largest_gradients +=
         fmt::format("{}{} ({:.0f}%)", i == 0 ? "" : ", ", norms[i].first, 100 * share);
   }
 }
@@ -40,7 +40,7 @@ std::optional<ScanResult>& GradientCheck::scan_of(Placement placement) {
   return scans_[static_cast<std::size_t>(placement)];
 }
 
-void GradientCheck::measure(Scoreboard& board, Ballot& ballot) {
+void GradientCheck::measure(RankDetectors& detectors, StepSums& sums) {
   if (gradients_ == nullptr) return;
   for (const Placement placement : all_placements) {
     const bool is_local = placement == Placement::local;
@@ -48,17 +48,17 @@ void GradientCheck::measure(Scoreboard& board, Ballot& ballot) {
     if (!needed || !gradients_->has(placement)) continue;
     ScanResult& scan = scan_of(placement).emplace(gradients_->scan(placement));
 
-    if (is_local && board.is_weightless(loss_signal)) {
+    if (is_local && detectors.is_weightless(loss_signal)) {
       // A mean over no labels is 0/0, which must not reach the average.
       if (scan.non_finite > 0) gradients_->zero_non_finite(placement);
       scan = {.norm = scan.norm};
     } else if (scan.non_finite > 0) {
-      board.observe(grad_norm_signal, std::numeric_limits<double>::quiet_NaN(), 1);
+      detectors.observe(grad_norm_signal, std::numeric_limits<double>::quiet_NaN(), 1);
     } else if (is_local) {
-      board.observe(grad_norm_signal, scan.norm, 1);
+      detectors.observe(grad_norm_signal, scan.norm, 1);
     }
-    if (placement == Placement::sharded) ballot.add_averaged_norm(scan.norm);
-    if (placement == Placement::replicated) ballot.add_averaged_norm(scan.norm / std::sqrt(ranks_));
+    if (placement == Placement::sharded) sums.add_averaged_norm(scan.norm);
+    if (placement == Placement::replicated) sums.add_averaged_norm(scan.norm / std::sqrt(ranks_));
   }
 }
 
@@ -67,15 +67,15 @@ std::optional<std::string> GradientCheck::non_finite_weight() {
   return gradients_->non_finite_weight();
 }
 
-void GradientCheck::testify(Testimony& testimony, bool spike) {
+void GradientCheck::add_names(RankReport& report, bool spike) {
   if (gradients_ == nullptr) return;
   for (const Placement placement : all_placements) {
     const auto& scan = scan_of(placement);
     if (!scan || !scan->first_non_finite) continue;
-    testimony.non_finite_gradient = gradients_->name(placement, *scan->first_non_finite);
+    report.non_finite_gradient = gradients_->name(placement, *scan->first_non_finite);
     break;
   }
-  if (spike) name_largest(gradients_->norms(), testimony);
+  if (spike) name_largest(gradients_->norms(), report);
 }
 
 void GradientCheck::scale(Placement placement, double factor) {
@@ -85,8 +85,8 @@ void GradientCheck::scale(Placement placement, double factor) {
 }
 
 // Returns the factor for the gradients that were already averaged.
-double GradientCheck::clip_spike(const Scoreboard& board, bool any_averaged) {
-  const MeanScore& mean = board.means()[grad_norm_signal];
+double GradientCheck::clip_spike(const RankDetectors& detectors, bool any_averaged) {
+  const MeanScore& mean = detectors.means()[grad_norm_signal];
   const bool all_ranks = mean.judgement.event == EventKind::spike;
   if (all_ranks && any_averaged) {
     const double factor = factor_down_to(mean.judgement.limit, *mean.value);
@@ -95,7 +95,7 @@ double GradientCheck::clip_spike(const Scoreboard& board, bool any_averaged) {
   }
   // Each rank caps its own, so that one wild rank does not wipe out the others' gradients.
   double limit = all_ranks ? mean.judgement.limit : std::numeric_limits<double>::infinity();
-  for (const Flag& flag : board.flags()) {
+  for (const Flag& flag : detectors.flags()) {
     if (flag.signal == grad_norm_signal && flag.judgement.event == EventKind::spike) {
       limit = std::min(limit, flag.judgement.limit);
     }
@@ -106,8 +106,8 @@ double GradientCheck::clip_spike(const Scoreboard& board, bool any_averaged) {
   return 1;
 }
 
-std::optional<std::string> GradientCheck::prepare(Verdict& verdict, const Scoreboard& board,
-                                                  const Ballot& ballot) {
+std::optional<std::string> GradientCheck::prepare(Verdict& verdict, const RankDetectors& detectors,
+                                                  const StepSums& sums) {
   if (gradients_ == nullptr) return std::nullopt;
   const auto any_action = [&](Action action) {
     return std::ranges::find(verdict.events, action, &Event::action) != verdict.events.end();
@@ -120,9 +120,9 @@ std::optional<std::string> GradientCheck::prepare(Verdict& verdict, const Scoreb
       scan = ScanResult{.norm = scan->norm};
     }
   }
-  std::optional<double> norm = ballot.averaged_norm();
+  std::optional<double> norm = sums.averaged_norm();
   if (any_action(Action::clip)) {
-    const double factor = clip_spike(board, norm.has_value());
+    const double factor = clip_spike(detectors, norm.has_value());
     if (norm) *norm *= factor;
   }
 
@@ -142,7 +142,7 @@ std::optional<std::string> GradientCheck::prepare(Verdict& verdict, const Scoreb
   if (!norm) return std::nullopt;
   verdict.grad_norm = *norm;
   if (options_.max_grad_norm) {
-    const double factor = clip_factor(*norm, *options_.max_grad_norm);
+    const double factor = detail::clip_factor(*norm, *options_.max_grad_norm);
     for (const Placement placement : all_placements) scale(placement, factor);
   }
   return std::nullopt;

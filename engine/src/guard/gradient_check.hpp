@@ -3,7 +3,7 @@
 #include <array>
 #include <optional>
 
-#include "guard/scoreboard.hpp"
+#include "decide/rank_detectors.hpp"
 #include "spikeguard/gradients.hpp"
 
 namespace spikeguard {
@@ -15,21 +15,21 @@ class GradientCheck {
   GradientCheck(Gradients* gradients, const GuardOptions& options, int ranks)
       : gradients_(gradients), options_(options), ranks_(ranks) {}
 
-  /// Before the vote: scans, and hands the norms on.
-  void measure(Scoreboard& board, Ballot& ballot);
+  /// Before the all-reduce: scans, and hands the norms on.
+  void measure(RankDetectors& detectors, StepSums& sums);
   std::optional<std::string> non_finite_weight();
   /// Adds the names of parameters; `spike` asks for those that hold most of the norm.
-  void testify(Testimony& testimony, bool spike);
+  void add_names(RankReport& report, bool spike);
 
   /// Collective, after a verdict that applies: zeroes, clips a spike, averages and clips. Returns
   /// the parameter whose average overflowed, if any did; that is the same on every rank.
-  std::optional<std::string> prepare(Verdict& verdict, const Scoreboard& board,
-                                     const Ballot& ballot);
+  std::optional<std::string> prepare(Verdict& verdict, const RankDetectors& detectors,
+                                     const StepSums& sums);
 
  private:
   std::optional<ScanResult>& scan_of(Placement placement);
   void scale(Placement placement, double factor);
-  double clip_spike(const Scoreboard& board, bool any_averaged);
+  double clip_spike(const RankDetectors& detectors, bool any_averaged);
 
   Gradients* gradients_;
   const GuardOptions& options_;

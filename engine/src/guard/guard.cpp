@@ -1,15 +1,212 @@
 #include "spikeguard/guard.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include <fmt/format.h>
 
-#include "guard/guard_impl.hpp"
+#include "agree/exchange.hpp"
+#include "decide/sequence.hpp"
+#include "decide/wording.hpp"
+#include "guard/gradient_check.hpp"
+#include "guard/guard_internals.hpp"
+#include "record/shared_record.hpp"
 #include "recovery/saved_state.hpp"
-#include "spikeguard/detail/text.hpp"
+#include "spikeguard/detail/adapter.hpp"
 
 namespace spikeguard {
+namespace {
+
+GuardOptions agreed_options(Communicator& communicator, GuardOptions options) {
+  detail::on_every_rank(communicator, [&] { validate(options); });
+  Json json = options_to_json(options);
+  json["data_order"] = data_order_json(options.data_order);
+  json["enabled"] = options.enabled;
+  detail::require_same_options(communicator, dump_json(json));
+  return options;
+}
+
+// However a check ends, its values must not leak into the next one.
+class ForgetOnExit {
+ public:
+  explicit ForgetOnExit(RankDetectors& detectors) : detectors_(detectors) {}
+  ForgetOnExit(const ForgetOnExit&) = delete;
+  ForgetOnExit& operator=(const ForgetOnExit&) = delete;
+  ~ForgetOnExit() { detectors_.forget(); }
+
+ private:
+  RankDetectors& detectors_;
+};
+
+}  // namespace
+
+class Guard::Impl final : public Job {
+ public:
+  Impl(Communicator& given_communicator, GuardOptions given_options, Files& files)
+      : communicator(given_communicator),
+        options(agreed_options(communicator, std::move(given_options))),
+        sequence(options, communicator.size()),
+        exchange(communicator, sequence.signals().size()),
+        own(sequence.signals(), communicator.rank(), communicator.size(), options.enabled),
+        record_(communicator, options, files),
+        narrator_(communicator.size()) {
+    for (const ExclusionLine& line : exclusions().lines()) {
+      if (const auto* skip = std::get_if<SkipLine>(&line)) narrator_.remember(skip->event);
+    }
+  }
+
+  Verdict check(const Attempt& attempt);
+  Verdict pass_over();
+  Verdict end_of_data();
+  const Exclusions& exclusions() const { return record_.exclusions(); }
+  void tell(std::string_view text) const { detail::report(communicator, options, text); }
+  void end_epoch() {
+    own.forget();
+    sequence.forget_retry();
+    ++position.epoch;
+    position.batch_in_epoch = 0;
+  }
+
+  Communicator& communicator;
+  const GuardOptions options;
+  Sequence sequence;
+  Exchange exchange;
+  RankDetectors own;
+  Position position;
+  std::vector<std::int64_t> restore_points;
+  bool doubts_weights = false;
+
+ private:
+  std::span<RankDetectors> detectors() override { return {&own, 1}; }
+  History history() const override { return {exclusions(), restore_points}; }
+  std::optional<std::string> prepare_gradients(Verdict& verdict) override {
+    return gradients_->prepare(verdict, own, exchange.sums());
+  }
+  void record(std::span<const ExclusionLine> lines) override { record_.append(lines); }
+
+  Gathered agree(const Attempt& attempt);
+  void advance(Verdict& verdict, const Gathered& gathered);
+  Verdict end_unevenly(const Gathered& gathered);
+
+  SharedRecord record_;
+  Narrator narrator_;
+  // Those of the batch in hand.
+  std::optional<GradientCheck> gradients_;
+  std::int64_t steps_without_gradient_ = 0;
+};
+
+Verdict Guard::Impl::check(const Attempt& attempt) {
+  const ForgetOnExit forget(own);
+  if (exclusions().contains(position.batch)) return pass_over();
+  const Gathered gathered = agree(attempt);
+  if (gathered.stop == Stop::uneven_data) return end_unevenly(gathered);
+
+  Verdict verdict = sequence.decide(*this, position, gathered.reports, attempt);
+  if (verdict.retry) {
+    if (gathered.stop == Stop::requested) exchange.request_stop();
+    return verdict;
+  }
+  if (verdict.applied) {
+    if (verdict.grad_norm == 0 && ++steps_without_gradient_ == 10 && options.enabled) {
+      tell("10 steps had no gradient at all; does backward reach the optimizer's parameters?");
+    }
+    // An optimizer can turn an element that was set to 0 into 0/0.
+    doubts_weights = verdict.action == Action::zero;
+  }
+  advance(verdict, gathered);
+  if (verdict.action == Action::raise) throw TrainingSpikeException(std::move(verdict));
+  return verdict;
+}
+
+// Scores this rank's values, then the means of all ranks. Gathers reports only if there is cause.
+Gathered Guard::Impl::agree(const Attempt& attempt) {
+  StepSums& sums = exchange.begin(Call::check, position.batch);
+  GradientCheck& gradients = gradients_.emplace(attempt.gradients, options, communicator.size());
+  gradients.measure(own, sums);
+  own.judge_values(sums);
+  const auto is_not_finite = [](const Flag& flag) { return !std::isfinite(flag.value); };
+  std::optional<std::string> bad_weight;
+  if (std::exchange(doubts_weights, false) || std::ranges::any_of(own.flags(), is_not_finite)) {
+    bad_weight = gradients.non_finite_weight();
+  }
+  if (bad_weight) sums.ask_for_reports();
+
+  const bool mean_flagged = exchange.all_reduce() && own.judge_means(sums);
+  if (!mean_flagged && !exchange.needs_reports()) return {};
+
+  const auto is_spike = [](const auto& each) { return each.judgement.event == EventKind::spike; };
+  const bool spike = std::ranges::any_of(own.flags(), is_spike) ||
+                     (mean_flagged && std::ranges::any_of(own.means(), is_spike));
+  std::optional<RankReport> mine;
+  if (mean_flagged || bad_weight || !own.flags().empty()) {
+    mine = {.flags = own.flags(), .origin = attempt.origin, .non_finite_weight = bad_weight};
+    gradients.add_names(*mine, spike);
+  }
+  Gathered gathered = exchange.gather(std::move(mine));
+  own.read_reports(gathered.reports);
+  return gathered;
+}
+
+// Moves on to the next batch, and tells the user what became of this one.
+void Guard::Impl::advance(Verdict& verdict, const Gathered& gathered) {
+  if (verdict.applied) {
+    verdict.lr_scale = exclusions().lr_scale(position.batch);
+    ++position.step;
+  }
+  ++position.batch;
+  ++position.batch_in_epoch;
+  verdict.stop = gathered.stop;
+  if (gathered.stop == Stop::requested && verdict.reason.empty()) {
+    verdict.reason = fmt::format("{} asked to stop", name_ranks(gathered.stopping_ranks));
+  }
+  const bool lacks_checkpoint = restore_points.empty() && !options.loss.on_level_shift;
+  for (const std::string& line : narrator_.lines_for(verdict, lacks_checkpoint)) tell(line);
+}
+
+Verdict Guard::Impl::pass_over() {
+  const ForgetOnExit forget(own);
+  const std::int64_t batch = position.batch;
+  if (!exclusions().contains(batch)) {
+    throw InputError(fmt::format("batch {} is not excluded, so it cannot be passed over", batch));
+  }
+  const Gathered gathered = exchange.meet(Call::pass_over, batch);
+  if (gathered.stop == Stop::uneven_data) return end_unevenly(gathered);
+
+  const SkipLine* line = exclusions().skip_at(batch);
+  own.recall(line);
+  if (line != nullptr) own.learn(*line);
+  if (batch == 0 || !exclusions().contains(batch - 1)) {
+    tell(exclusions().contains(batch + 1)
+             ? fmt::format("leaving out the excluded batches from batch {} on", batch)
+             : fmt::format("leaving out batch {}, which is excluded", batch));
+  }
+  Verdict verdict = blank_verdict(position.batch);
+  verdict.excluded = true;
+  advance(verdict, gathered);
+  return verdict;
+}
+
+Verdict Guard::Impl::end_of_data() {
+  const Gathered gathered = exchange.meet(Call::end_of_data, position.batch);
+  if (gathered.stop == Stop::uneven_data) return end_unevenly(gathered);
+  Verdict verdict = blank_verdict(position.batch);
+  verdict.stop = Stop::end_of_data;
+  verdict.reason = fmt::format("the data ended after {} batches", position.batch_in_epoch);
+  end_epoch();
+  return verdict;
+}
+
+Verdict Guard::Impl::end_unevenly(const Gathered& gathered) {
+  Verdict verdict = blank_verdict(position.batch);
+  verdict.stop = Stop::uneven_data;
+  verdict.reason = fmt::format(
+      "{} ran out of data after {} batches of epoch {}, while other ranks had more; all stop there",
+      name_ranks(gathered.stopping_ranks), position.batch_in_epoch, position.epoch);
+  tell(verdict.reason);
+  end_epoch();
+  return verdict;
+}
 
 Guard::Guard(Communicator& communicator, GuardOptions options)
     : Guard(std::make_unique<Impl>(communicator, std::move(options), real_files())) {}
@@ -22,23 +219,21 @@ const GuardOptions& Guard::options() const { return impl_->options; }
 
 const Position& Guard::position() const { return impl_->position; }
 
-bool Guard::is_excluded(std::int64_t batch) const {
-  return impl_->record.exclusions().contains(batch);
-}
+bool Guard::is_excluded(std::int64_t batch) const { return impl_->exclusions().contains(batch); }
 
-int Guard::rollbacks() const { return impl_->record.exclusions().rollback_count(); }
+int Guard::rollbacks() const { return impl_->exclusions().rollback_count(); }
 
-std::span<const Reading> Guard::readings() const { return impl_->board.readings(); }
+std::span<const Reading> Guard::readings() const { return impl_->own.readings(); }
 
-void Guard::observe(double loss, double weight) { impl_->board.observe(loss_signal, loss, weight); }
+void Guard::observe(double loss, double weight) { impl_->own.observe(loss_signal, loss, weight); }
 
 void Guard::observe(std::string_view signal, double value, double weight) {
-  const auto number = impl_->board.find(signal);
+  const auto number = impl_->own.find(signal);
   if (!number) {
     throw InputError(
         fmt::format("the signal \"{}\" is not named in the option signals", printable(signal)));
   }
-  impl_->board.observe(*number, value, weight);
+  impl_->own.observe(*number, value, weight);
 }
 
 Verdict Guard::check(const Attempt& attempt) { return impl_->check(attempt); }
@@ -49,21 +244,20 @@ Verdict Guard::end_of_data() { return impl_->end_of_data(); }
 
 void Guard::end_epoch() { impl_->end_epoch(); }
 
-void Guard::request_stop() noexcept { impl_->assembly.request_stop(); }
+void Guard::request_stop() noexcept { impl_->exchange.request_stop(); }
 
-void Guard::meet() { impl_->assembly.meet(Call::meet, impl_->position.batch); }
+void Guard::meet() { impl_->exchange.meet(Call::meet, impl_->position.batch); }
 
 void Guard::fail(std::string_view message) {
-  impl_->board.forget();
-  impl_->first_attempt.clear();
-  impl_->assembly.meet(Call::fail, impl_->position.batch,
-                       Testimony{.failure = std::string(message)});
+  GuardInternals::forget_batch(*this);
+  impl_->exchange.meet(Call::fail, impl_->position.batch,
+                       RankReport{.failure = std::string(message)});
   throw RankFailure(std::string(message));
 }
 
 void Guard::leave() noexcept {
   try {
-    impl_->assembly.meet(Call::leave, impl_->position.batch);
+    impl_->exchange.meet(Call::leave, impl_->position.batch);
   } catch (...) {
     // The ranks that stay report it.
     return;
@@ -77,15 +271,15 @@ void Guard::set_restore_points(std::vector<std::int64_t> batches) {
 
 std::string Guard::save() const {
   Json state = state_frame(impl_->communicator.rank(), impl_->communicator.size(),
-                           impl_->options.data_order, impl_->position, impl_->record.exclusions());
-  state["skips"] = impl_->policy.save();
-  state["signals"] = impl_->board.save();
+                           impl_->options.data_order, impl_->position, impl_->exclusions());
+  state["skips"] = impl_->sequence.policy.save();
+  state["signals"] = impl_->own.save();
   return dump_json(state);
 }
 
 std::optional<std::string> Guard::why_outdated(std::string_view state) const {
   const Json json = parse_state(state);
-  return why_state_is_outdated(Fields(json), impl_->record.exclusions());
+  return why_state_is_outdated(Fields(json), impl_->exclusions());
 }
 
 void Guard::load(std::string_view state) {
@@ -95,7 +289,7 @@ void Guard::load(std::string_view state) {
     const Json json = parse_state(state);
     const Fields fields(json);
     require_saved_order(fields, impl_->options.data_order);
-    if (auto why = why_state_is_outdated(fields, impl_->record.exclusions())) {
+    if (auto why = why_state_is_outdated(fields, impl_->exclusions())) {
       throw InputError(*why);
     }
     const Position position = saved_position(fields);
@@ -104,10 +298,10 @@ void Guard::load(std::string_view state) {
     saved_ranks = fields.small_integer("rank_count");
     const bool is_mine =
         saved_ranks == communicator.size() && fields.small_integer("rank") == communicator.rank();
-    impl_->board.load(fields.object("signals"), is_mine);
-    impl_->policy = std::move(policy);
+    impl_->own.load(fields.object("signals"), is_mine);
+    impl_->sequence.policy = std::move(policy);
     impl_->position = position;
-    impl_->first_attempt.clear();
+    impl_->sequence.forget_retry();
   } catch (const InputError& error) {
     throw InputError(fmt::format("the saved state cannot be used: {}", error.what()));
   }
@@ -117,6 +311,19 @@ void Guard::load(std::string_view state) {
         "again",
         saved_ranks, communicator.size()));
   }
+}
+
+std::unique_ptr<Guard> GuardInternals::make(Communicator& communicator, GuardOptions options,
+                                            Files& files) {
+  return std::unique_ptr<Guard>(
+      new Guard(std::make_unique<Guard::Impl>(communicator, std::move(options), files)));
+}
+
+void GuardInternals::doubt_weights(Guard& guard) { guard.impl_->doubts_weights = true; }
+
+void GuardInternals::forget_batch(Guard& guard) {
+  guard.impl_->own.forget();
+  guard.impl_->sequence.forget_retry();
 }
 
 }  // namespace spikeguard

@@ -152,7 +152,7 @@ std::vector<Signal> signals_of(const GuardOptions& options) {
   return signals;
 }
 
-bool asks_for_rollback(const GuardOptions& options) {
+bool detail::asks_for_rollback(const GuardOptions& options) {
   return options.on_non_finite_gradient == Action::rollback ||
          std::ranges::any_of(signals_of(options), [](const Signal& signal) {
            const SignalOptions& actions = signal.options;

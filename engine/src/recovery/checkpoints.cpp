@@ -6,9 +6,9 @@
 #include <utility>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
-#include "guard/guard_impl.hpp"
-#include "guard/report.hpp"
+#include "guard/guard_internals.hpp"
 #include "recovery/saved_state.hpp"
 #include "spikeguard/detail/adapter.hpp"
 #include "spikeguard/detail/text.hpp"
@@ -44,15 +44,15 @@ std::string& section(Sections& sections, const std::string& name) {
 Checkpoints::Checkpoints(Guard& guard, Communicator& communicator, std::int64_t every, int keep,
                          Files& files)
     : guard_(guard), communicator_(communicator), every_(every), keep_(keep) {
-  require_same_options(communicator,
-                       dump_json({{"checkpoints", {{"every", every}, {"keep", keep}}}}));
+  detail::require_same_options(communicator,
+                               dump_json({{"checkpoints", {{"every", every}, {"keep", keep}}}}));
   if (every < 0) {
     throw InputError(fmt::format("checkpoints.every is {}, but must be at least 0", every));
   }
   if (keep < 1) {
     throw InputError(fmt::format("checkpoints.keep is {}, but must be at least 1", keep));
   }
-  on_rank_zero(communicator, [&] {
+  detail::on_rank_zero(communicator, [&] {
     const auto& directory = guard.options().directory;
     if (directory.empty() && every > 0) throw InputError("checkpoints need the option directory");
     if (!directory.empty()) folder_.emplace(directory / "checkpoints", files);
@@ -68,7 +68,7 @@ bool Checkpoints::due() const {
 void Checkpoints::set_points(std::vector<std::int64_t> points) {
   points_ = std::move(points);
   // A checkpoint that only a stop left behind must not make the resumed run decide otherwise.
-  if (every_ > 0 || asks_for_rollback(guard_.options())) guard_.set_restore_points(points_);
+  if (every_ > 0 || detail::asks_for_rollback(guard_.options())) guard_.set_restore_points(points_);
 }
 
 bool Checkpoints::save(std::string_view shared, std::string_view own, bool weights_finite) {
@@ -78,15 +78,16 @@ bool Checkpoints::save(std::string_view shared, std::string_view own, bool weigh
   double spoilt_ranks = weights_finite ? 0 : 1;
   communicator_.sum({&spoilt_ranks, 1});
   if (spoilt_ranks > 0) {
-    report(communicator_, guard_.options(),
-           fmt::format("no checkpoint at step {}: the weights are not finite", position.step));
+    detail::report(
+        communicator_, guard_.options(),
+        fmt::format("no checkpoint at step {}: the weights are not finite", position.step));
     GuardInternals::doubt_weights(guard_);
     return false;
   }
 
   const std::vector<std::string> states = communicator_.gather(guard_.save());
   const std::vector<std::string> owns = communicator_.gather(own);
-  on_rank_zero(communicator_, [&] {
+  detail::on_rank_zero(communicator_, [&] {
     if (!folder_) throw InputError("checkpoints need the option directory");
     std::map<std::string, std::string_view> sections{{"shared", shared}};
     for (std::size_t rank = 0; rank < states.size(); ++rank) {
@@ -105,7 +106,7 @@ bool Checkpoints::save(std::string_view shared, std::string_view own, bool weigh
 // Files of an abandoned history that lie ahead are left until the run has passed them.
 void Checkpoints::prune() {
   set_points(worth_keeping(points_, keep_, guard_.options().rollback.lookback + detection_delay));
-  on_rank_zero(communicator_, [&] {
+  detail::on_rank_zero(communicator_, [&] {
     for (const std::int64_t batch : folder_->batches()) {
       if (batch < points_.back() && !std::ranges::binary_search(points_, batch)) {
         folder_->remove(batch);
@@ -115,12 +116,12 @@ void Checkpoints::prune() {
   });
 }
 
-std::optional<Restored> Checkpoints::load_before(std::int64_t batch) {
+std::optional<detail::SavedState> Checkpoints::load_before(std::int64_t batch) {
   guard_.meet();
   Sections sections;
   std::vector<std::string> states;
   std::vector<std::string> owns;
-  const std::string found = on_rank_zero(communicator_, [&]() -> std::string {
+  const std::string found = detail::on_rank_zero(communicator_, [&]() -> std::string {
     std::vector<std::int64_t> points = folder_ ? folder_->batches() : std::vector<std::int64_t>();
     std::erase_if(points, [&](std::int64_t point) { return point > batch; });
     const bool any = !points.empty();
@@ -131,13 +132,14 @@ std::optional<Restored> Checkpoints::load_before(std::int64_t batch) {
         sections = folder_->read(points.back());
       } catch (const DamagedCheckpoint& error) {
         damage = error.what();
-        report(communicator_, guard_.options(),
-               fmt::format("passing over a checkpoint: {}", damage));
+        detail::report(communicator_, guard_.options(),
+                       fmt::format("passing over a checkpoint: {}", damage));
         continue;
       }
       const std::string state = section(sections, "guard/0");
       if (const auto why = guard_.why_outdated(state)) {
-        report(communicator_, guard_.options(), fmt::format("passing over {}: {}", path, *why));
+        detail::report(communicator_, guard_.options(),
+                       fmt::format("passing over {}: {}", path, *why));
         continue;
       }
       const Json json = parse_state(state);
@@ -155,7 +157,8 @@ std::optional<Restored> Checkpoints::load_before(std::int64_t batch) {
           damage));
     }
     if (any) {
-      report(communicator_, guard_.options(), "no checkpoint fits the exclusions on record");
+      detail::report(communicator_, guard_.options(),
+                     "no checkpoint fits the exclusions on record");
     }
     return {};
   });
@@ -163,10 +166,10 @@ std::optional<Restored> Checkpoints::load_before(std::int64_t batch) {
 
   const Json json = parse_json(found, "a checkpoint's summary");
   const std::string state = communicator_.scatter(states);
-  Restored restored{.shared = communicator_.broadcast(std::move(sections["shared"])),
-                    .own = communicator_.scatter(owns),
-                    .rank_count = json["rank_count"].get<int>()};
-  on_every_rank(communicator_, [&] {
+  detail::SavedState restored{.shared = communicator_.broadcast(std::move(sections["shared"])),
+                              .own = communicator_.scatter(owns),
+                              .rank_count = json["rank_count"].get<int>()};
+  detail::on_every_rank(communicator_, [&] {
     try {
       guard_.load(state);
     } catch (const InputError& error) {
@@ -178,24 +181,45 @@ std::optional<Restored> Checkpoints::load_before(std::int64_t batch) {
   return restored;
 }
 
-std::optional<Restored> Checkpoints::resume() {
+std::optional<detail::SavedState> Checkpoints::resume() {
   auto restored = load_before(std::numeric_limits<std::int64_t>::max());
   if (!restored) return std::nullopt;
   // The run may have died between a save and its pruning.
   prune();
-  report(communicator_, guard_.options(),
-         fmt::format("resuming at step {}, batch {}", guard_.position().step,
-                     guard_.position().batch));
+  detail::report(communicator_, guard_.options(),
+                 fmt::format("resuming at step {}, batch {}", guard_.position().step,
+                             guard_.position().batch));
   return restored;
 }
 
-Restored Checkpoints::roll_back(const Rollback& rollback) {
+detail::SavedState Checkpoints::roll_back(const Rollback& rollback) {
   auto restored = load_before(rollback.to_batch);
   if (!restored) {
     throw Error(fmt::format("the checkpoint at batch {} is gone, and there is no older one",
                             rollback.to_batch));
   }
   return std::move(*restored);
+}
+
+std::filesystem::path write_evidence(const std::filesystem::path& directory, std::int64_t batch,
+                                     std::string_view bytes, int keep) {
+  CheckpointFolder folder(directory / "evidence");
+  folder.write(batch, {{"evidence", bytes}});
+  std::vector<std::int64_t> others = folder.batches();
+  std::erase(others, batch);
+  for (std::int64_t i = 0; i <= std::ssize(others) - keep; ++i) folder.remove(others[i]);
+  return folder.path(batch);
+}
+
+std::string detail::read_evidence(const std::filesystem::path& directory, std::int64_t batch) {
+  const CheckpointFolder folder(directory / "evidence");
+  const std::vector<std::int64_t> batches = folder.batches();
+  if (!std::ranges::binary_search(batches, batch)) {
+    throw InputError(fmt::format("{} has no evidence of batch {}{}{}",
+                                 printable(directory.string()), batch,
+                                 batches.empty() ? "" : ", only of ", fmt::join(batches, ", ")));
+  }
+  return std::move(folder.read(batch)["evidence"]);
 }
 
 }  // namespace spikeguard

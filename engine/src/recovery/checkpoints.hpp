@@ -7,18 +7,9 @@
 #include <vector>
 
 #include "recovery/checkpoint_folder.hpp"
-#include "spikeguard/guard.hpp"
+#include "spikeguard/detail/adapter.hpp"
 
 namespace spikeguard {
-
-/// What a rank gets back from a checkpoint.
-struct Restored {
-  /// What rank 0 saved for all.
-  std::string shared;
-  /// What this rank saved; after a change of rank count, what one of the old ranks did.
-  std::string own;
-  int rank_count = 1;
-};
 
 /// A run's checkpoints, in the folder `checkpoints` of the guard's directory on rank 0's host. It
 /// stores the guard's state beside an adapter's bytes, and tells the guard where it can roll back
@@ -37,13 +28,13 @@ class Checkpoints {
 
   /// Moves the guard to the newest checkpoint that is whole and fits the exclusions. Empty if the
   /// run starts from the beginning. Throws InputError if only damaged ones are left.
-  std::optional<Restored> resume();
+  std::optional<detail::SavedState> resume();
   /// The same for the checkpoint that a verdict names, or an older one if that is damaged.
-  Restored roll_back(const Rollback& rollback);
-  /// The same for the newest checkpoint at or before `batch`, changing no file.
-  std::optional<Restored> load_before(std::int64_t batch);
+  detail::SavedState roll_back(const Rollback& rollback);
 
  private:
+  // The newest usable checkpoint at or before `batch`.
+  std::optional<detail::SavedState> load_before(std::int64_t batch);
   void prune();
   void set_points(std::vector<std::int64_t> points);
 
@@ -57,5 +48,10 @@ class Checkpoints {
   std::vector<std::int64_t> points_;
   std::optional<std::int64_t> saved_step_;
 };
+
+/// Stores a refused batch in a checkpoint's container, keeps the latest `keep`, and returns the
+/// file.
+std::filesystem::path write_evidence(const std::filesystem::path& directory, std::int64_t batch,
+                                     std::string_view bytes, int keep);
 
 }  // namespace spikeguard

@@ -19,8 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._errors import AnomalyError
 from .._finding import Finding
-from .hooks import named_inputs, watch_modules
-from .names import named_buffers, named_modules, named_parameters
+from .modules import named_buffers, named_inputs, named_modules, named_parameters, watch_modules
 from .origins import Origin, Origins, Worst, blame, first_indices, storage_of, worst_in
 from .tensors import named_tensors
 

@@ -26,9 +26,12 @@ def start_equal(parameters: Sequence[Tensor], communicator: Communicator) -> Non
                 'averaged; if each rank holds its own part of the model, pass gradients="sharded"'
             )
     for parameter in parameters:
-        packed = parameter.detach().contiguous()
-        communicator.broadcast_tensor(packed)
-        parameter.copy_(packed)
+        if parameter.layout == torch.strided and parameter.numel() > 0:
+            packed = parameter.detach().contiguous()
+            # As bytes, since a backend need not know the type of a frozen parameter.
+            communicator.broadcast_tensor(packed.reshape(-1).view(torch.uint8))
+            if not parameter.is_contiguous():
+                parameter.copy_(packed)
 
 
 @torch.no_grad()
@@ -47,17 +50,23 @@ def average_gradients(parameters: Sequence[Tensor], communicator: Communicator) 
             continue
         grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
         parameter.grad = grad
-        dense.append(grad)
+        dense.append(torch.view_as_real(grad) if grad.is_complex() else grad)
         if sparse_holders == holders:
             sparse.append((parameter, grad))
 
     for bucket in _buckets(dense):
-        packed = torch.cat([grad.reshape(-1) for grad in bucket]).div_(communicator.size)
+        packed = torch.cat([grad.reshape(-1) for grad in bucket]).to(_transfer_type(bucket[0]))
         communicator.sum_tensor(packed)
+        packed.div_(communicator.size)
         for grad, part in zip(bucket, packed.split([grad.numel() for grad in bucket]), strict=True):
             grad.copy_(part.view(grad.shape))
     for parameter, grad in sparse:
         parameter.grad = grad.to_sparse(1)
+
+
+def _transfer_type(grad: Tensor) -> torch.dtype:
+    """Half precision would lose the small terms of a sum over many ranks, or overflow."""
+    return torch.promote_types(grad.dtype, torch.float32)
 
 
 def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

@@ -114,7 +114,10 @@ class TorchCommunicator(Communicator):
         dist.all_reduce(tensor, group=self._group)
 
     def broadcast_tensor(self, tensor: Tensor) -> None:
-        dist.broadcast(tensor, self._root, group=self._group)
+        # NCCL cannot send a frozen parameter that is kept on the host.
+        sent = tensor.to(self._device) if tensor.is_cpu else tensor
+        dist.broadcast(sent, self._root, group=self._group)
+        tensor.copy_(sent)
 
     def all_gather(self, data: bytes) -> list[bytes]:
         parts = [b""] * self.size
@@ -161,16 +164,15 @@ class MpiCommunicator(Communicator):
         self.rank, self.size = self._comm.rank, self._comm.size
 
     def sum_tensor(self, tensor: Tensor) -> None:
-        # MPI has no 16-bit floats.
-        host = tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32))
+        host = tensor.cpu()
         self._wait(self._comm.Iallreduce(self._in_place, host.numpy()))
         if host is not tensor:
             tensor.copy_(host)
 
     def broadcast_tensor(self, tensor: Tensor) -> None:
-        host = tensor.cpu().reshape(-1)
-        self._comm.Bcast(host.view(torch.uint8).numpy())
-        tensor.copy_(host.view(tensor.shape))
+        host = tensor.cpu()
+        self._comm.Bcast(host.numpy())
+        tensor.copy_(host)
 
     def all_gather(self, data: bytes) -> list[bytes]:
         return list(self._comm.allgather(data))

@@ -15,7 +15,7 @@ from .._errors import InputError
 from .._scan import ScanResult, TensorList, combine
 from .averaging import average_gradients
 from .communicators import Communicator
-from .names import named_parameters
+from .modules import named_parameters
 
 Placement = Literal["local", "replicated", "sharded"]
 
@@ -67,6 +67,18 @@ class Gradients:
 
     def parameters(self, placement: Placement) -> list[Tensor]:
         return [each for group in self._groups_of(placement) for each in group.parameters]
+
+    def unwrapped_parameters(self) -> list[Tensor]:
+        """Those that nothing else keeps equal across the ranks, frozen ones too."""
+        wrapped = _spread_by_wrappers(self._model, self._communicator.size)
+        # A subclass, such as a quantised or lazy weight, may mean something else by its memory.
+        plain = [
+            each
+            for each in self._model.parameters()
+            if type(each) is nn.Parameter and not (each.is_meta or each.is_quantized)
+        ]
+        every = {id(each): each for each in (*plain, *self.parameters("local"))}
+        return [each for each in every.values() if self._spread(each, wrapped)[0] == "local"]
 
     def begin_check(self, scalars: Sequence[Tensor]) -> list[float]:
         """Scans the gradients, and fetches the scalars in the same wait for the device."""

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from .._errors import InputError, report
 from .._scan import TensorList
-from .hooks import named_inputs, watch_modules
-from .names import named_buffers, named_modules, named_parameters
+from .modules import named_buffers, named_inputs, named_modules, named_parameters, watch_modules
 from .tensors import local_part, named_tensors
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from .._errors import InputError
 from .._options import RunOptions, engine_options
 from .._torch.communicators import communicator_for
 from .._torch.data import data_order_of
-from .._torch.session import Session
+from .._torch.guarded_model import GuardedModel
 from .._verdict import Position, Verdict
 from ._data import DataPlace
 from ._exception import TrainingSpikeException
@@ -40,7 +40,7 @@ class GuardCallback(Callback):
         """The verdict on the last batch."""
         # Each rank's state, from a checkpoint or the last fit.
         self._ranks: list[dict[str, Any]] = []
-        self._session: Session | None = None
+        self._guarded: GuardedModel | None = None
         self._place: DataPlace | None = None
         self._undo = ExitStack()
 
@@ -65,7 +65,7 @@ class GuardCallback(Callback):
             # Many programs give each rank a seed or a shard of its own.
             "data_order": communicator.share(_data_order(trainer))[0],
         }
-        self._session = session = Session(
+        self._guarded = guarded = GuardedModel(
             trainer.model or pl_module,
             trainer.optimizers,
             communicator,
@@ -73,9 +73,9 @@ class GuardCallback(Callback):
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             framework="Lightning",
         )
-        self._undo.callback(session.close)
-        GuardedLoop(trainer, session, self._undo, self._keep_verdict)
-        self._resume(trainer, session, self._place)
+        self._undo.callback(guarded.close)
+        GuardedLoop(trainer, guarded, self._undo, self._keep_verdict)
+        self._resume(trainer, guarded, self._place)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._finish(on_all_ranks=True)
@@ -90,16 +90,16 @@ class GuardCallback(Callback):
         self._finish(on_all_ranks=isinstance(exception, TrainingSpikeException))
 
     def state_dict(self) -> dict[str, Any]:
-        ranks = self._ranks if self._session is None else [self._own_state()]
+        ranks = self._ranks if self._guarded is None else [self._own_state()]
         return {"version": _STATE_VERSION, "ranks": ranks}
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         # Lightning stores rank 0's state alone.
-        if self._session is not None:
-            self._session.sync_log()
-            ranks = self._session.communicator.share(self._own_state())
+        if self._guarded is not None:
+            self._guarded.run.sync_log()
+            ranks = self._guarded.communicator.share(self._own_state())
             checkpoint["callbacks"][self.state_key]["ranks"] = ranks
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -111,31 +111,31 @@ class GuardCallback(Callback):
         self.verdict = verdict
 
     def _own_state(self) -> dict[str, Any]:
-        assert self._session is not None
+        assert self._guarded is not None
         assert self._place is not None
-        return {"guard": self._session.engine.save(), "data": self._place.state()}
+        return {"guard": self._guarded.run.save_state(), "data": self._place.state()}
 
-    def _resume(self, trainer: Trainer, session: Session, place: DataPlace) -> None:
+    def _resume(self, trainer: Trainer, guarded: GuardedModel, place: DataPlace) -> None:
         progress = trainer.fit_loop.epoch_loop.batch_progress
         if progress.total.ready == 0:
             return
-        communicator = session.communicator
+        communicator = guarded.communicator
         data: dict[str, Any] = {}
         if self._ranks:
             state = self._ranks[communicator.rank % len(self._ranks)]
-            session.load(state["guard"])
+            guarded.load_state(state["guard"])
             data = state["data"] if len(self._ranks) == communicator.size else {}
         else:
             steps = trainer.global_step
-            session.start_at(Position(steps, steps, trainer.current_epoch, 0))
+            guarded.start_at(Position(steps, steps, trainer.current_epoch, 0))
         if trainer.ckpt_path is not None:
             place.go_to(data)
 
     def _finish(self, on_all_ranks: bool) -> None:
-        if self._session is not None:
+        if self._guarded is not None:
             own = self._own_state()
-            self._ranks = self._session.communicator.share(own) if on_all_ranks else [own]
-        self._session = self._place = None
+            self._ranks = self._guarded.communicator.share(own) if on_all_ranks else [own]
+        self._guarded = self._place = None
         self._undo.close()
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _errors
 from .._errors import InputError
-from .._torch.session import Session
+from .._torch.guarded_model import GuardedModel
 from .._verdict import Verdict
 from ._exception import TrainingSpikeException
 
@@ -39,12 +39,12 @@ class GuardedLoop:
     def __init__(
         self,
         trainer: Trainer,
-        session: Session,
+        guarded: GuardedModel,
         undo: ExitStack,
         on_verdict: Callable[[Verdict], None],
     ) -> None:
-        self._trainer, self._session, self._on_verdict = trainer, session, on_verdict
-        self._in_batch = self._applied = self._observing = False
+        self._trainer, self._guarded, self._on_verdict = trainer, guarded, on_verdict
+        self._applied = self._observing = False
         epoch_loop = trainer.fit_loop.epoch_loop
         optimization = epoch_loop.automatic_optimization
         wrap_method(undo, optimization, "run", self._run_micro_batch)
@@ -55,39 +55,39 @@ class GuardedLoop:
     def _run_micro_batch(
         self, run: Callable[..., Any], optimizer: object, batch_idx: int, kwargs: object
     ) -> Any:
-        trainer, session = self._trainer, self._session
-        while session.position.epoch < trainer.current_epoch:
-            session.engine.end_epoch()
+        trainer, guarded = self._trainer, self._guarded
+        while guarded.position.epoch < trainer.current_epoch:
+            guarded.run.end_epoch()
         self._applied = False
         # A checkpoint from the moment of a raise has Lightning draw the refused batch once more.
-        if batch_idx // trainer.accumulate_grad_batches < session.position.batch_in_epoch:
+        if batch_idx // trainer.accumulate_grad_batches < guarded.position.batch_in_epoch:
             return {}
-        if session.engine.next_is_excluded():
+        if guarded.run.next_is_excluded():
             if not trainer.fit_loop._should_accumulate():
-                self._on_verdict(session.pass_over())
+                self._on_verdict(guarded.run.pass_over())
             return {}
-        if not self._in_batch:
-            session.begin_batch()
-        self._in_batch = self._observing = True
+        if not guarded.run.batch_is_open():
+            guarded.run.open_batch()
+        self._observing = True
         return run(optimizer, batch_idx, kwargs)
 
     def _training_step(self, training_step: Callable[..., Any], kwargs: object) -> Any:
         result = training_step(kwargs)
         if self._observing and result.loss is not None:
             # Lightning has divided the loss by the accumulation count.
-            self._session.observe("loss", result.loss * self._trainer.accumulate_grad_batches)
-            for name in self._session.signals:
+            self._guarded.observe("loss", result.loss * self._trainer.accumulate_grad_batches)
+            for name in self._guarded.signals:
                 if name in result.extra:
-                    self._session.observe(name, result.extra[name])
+                    self._guarded.observe(name, result.extra[name])
         return result
 
     def _optimizer_step(
         self, optimizer_step: Callable[..., None], batch_idx: int, closure: Callable[[], Any]
     ) -> None:
         losses = [closure()]
-        self._in_batch = self._observing = False
+        self._observing = False
         try:
-            verdict = self._session.check()
+            verdict = self._guarded.run.check()
         except _errors.TrainingSpikeException as raised:
             self._on_verdict(raised.verdict)
             error = TrainingSpikeException(batch_idx)
@@ -96,7 +96,7 @@ class GuardedLoop:
         self._on_verdict(verdict)
         self._applied = verdict.applied
         if verdict.applied:
-            with self._session.stepping(verdict):
+            with self._guarded.stepping(verdict.lr_scale):
                 # The optimizer's first call gets the pass that has been judged. LBFGS makes more.
                 optimizer_step(batch_idx, lambda: losses.pop() if losses else closure())
 

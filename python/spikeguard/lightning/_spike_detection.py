@@ -1,8 +1,10 @@
 from __future__ import annotations
 
+import json
 import math
 import os
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,11 +13,10 @@ from lightning.pytorch.callbacks import Callback
 from torch import Tensor
 
 from .. import _engine
-from .._errors import InputError
+from .._errors import Error, InputError
 from .._options import PathLike, to_json
 from .._torch.communicators import Communicator, communicator_for
 from ._exception import TrainingSpikeException
-from ._skip_file import add_to_skip_file, check_skip_file, merged
 
 _RULE_OPTIONS = ("mode", "window", "warmup", "atol", "rtol", "finite_only")
 _TRAINER_ARGUMENTS = ("trainer", "pl_module", "outputs", "batch", "batch_idx")
@@ -104,7 +105,7 @@ class SpikeDetection(Callback):
         last = float(mine["last_val"])
         # Lightning's state has no window, so its last value stands in. It is 0 before the first.
         self._rule.restore(last, mine.get("values", [last] if last else []))
-        self.bad_batches = merged(self.bad_batches, state_dict["bad_batches"])
+        self.bad_batches = _merged(self.bad_batches, state_dict["bad_batches"])
 
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
@@ -148,13 +149,13 @@ class SpikeDetection(Callback):
             self.exclude_batches_path = default_folder or os.getcwd()
         if not os.fspath(self.exclude_batches_path).endswith(".json"):
             self.exclude_batches_path = str(self._path())
-        communicator.on_rank_zero(lambda: check_skip_file(self._path()))
+        communicator.on_rank_zero(lambda: _check_skip_file(self._path()))
         self._communicator = communicator
         return communicator
 
     def _record(self, communicator: Communicator, index: int) -> None:
-        self.bad_batches = merged(self.bad_batches, [index - 1, index])
-        communicator.on_rank_zero(lambda: add_to_skip_file(self._path(), self.bad_batches))
+        self.bad_batches = _merged(self.bad_batches, [index - 1, index])
+        communicator.on_rank_zero(lambda: _add_to_skip_file(self._path(), self.bad_batches))
 
 
 # Fabric calls any hook that a callback has, with arguments that are not the Trainer's.
@@ -181,3 +182,42 @@ def _loss_in(outputs: object) -> Any:
         f"outputs is of type {type(outputs).__qualname__}, but must be a tensor, or a dictionary "
         'with the key "loss"'
     )
+
+
+# Lightning's skip_batches.json is one list of batch indices.
+
+
+def _check_skip_file(path: Path) -> None:
+    """Raises now what would otherwise be raised at the first spike. Creates only the folder."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    _read_skip_file(path)
+
+
+def _read_skip_file(path: Path) -> list[int]:
+    if not path.exists():
+        return []
+    try:
+        text = _engine.read_text(path)
+        batches = json.loads(text) if text.strip() else []
+    except (Error, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {path} as JSON: {error}") from None
+    if not isinstance(batches, list) or not all(map(_is_whole, batches)):
+        raise InputError(f"{path} must hold a list of batch indices, such as [3, 4]")
+    return [int(batch) for batch in batches]
+
+
+def _add_to_skip_file(path: Path, batches: Iterable[int]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _engine.replace_file(path, json.dumps(_merged(_read_skip_file(path), batches), indent=4))
+
+
+def _merged(some: Iterable[int], others: Iterable[int]) -> list[int]:
+    return sorted(batch for batch in {*some, *others} if batch >= 0)
+
+
+def _is_whole(value: object) -> bool:
+    return type(value) is int or (type(value) is float and value.is_integer())

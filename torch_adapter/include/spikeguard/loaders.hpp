@@ -95,8 +95,7 @@ class BatchCursor {
   virtual bool place(std::int64_t epoch, std::int64_t batch) = 0;
   virtual bool draw() = 0;
 
-  // The epoch that the loop is over, and how many checkpoints had been loaded when it was placed.
-  std::int64_t loop_epoch = 0;
+  // How many checkpoints had been loaded when it was placed.
   std::optional<std::int64_t> placed_after_loads;
 };
 

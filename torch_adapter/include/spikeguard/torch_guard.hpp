@@ -79,8 +79,8 @@ struct LossScale {
 ///     }
 ///
 /// The guard averages the gradients over the ranks, clips them and zeroes them; do none of that
-/// yourself. It guards the optimizers' parameters. Not thread-safe. All that it is given must
-/// outlive it, and the model must be on its device already.
+/// yourself. It guards the optimizers' parameters, and logs each batch in `options.directory`. Not
+/// thread-safe. All that it is given must outlive it, and the model must be on its device already.
 class TorchGuard {
  public:
   /// Collective. Resumes from the newest usable checkpoint in `options.directory`; without one,
@@ -116,7 +116,7 @@ class TorchGuard {
   Verdict step(const at::Tensor& loss = {});
   /// The same for a function that runs the forward and backward pass and returns the loss. After a
   /// NaN or infinity all ranks call it once more, to find where that began. If it throws on one
-  /// rank, all throw RankFailure.
+  /// rank, all throw RankFailure. LBFGS calls it as often as it needs, with the results averaged.
   Verdict step(const std::function<at::Tensor()>& forward_backward);
 
   /// Adds one micro-batch's loss, or a signal named in the options. Does not wait for the GPU.
@@ -138,7 +138,8 @@ class TorchGuard {
   bool save_checkpoint();
 
   const Position& position() const;
-  /// Whether the last batch ended with a requested stop. `batches` then saves a checkpoint.
+  /// Whether the ranks have agreed on a requested stop. `batches` then saves a checkpoint, and it
+  /// and `epochs` give nothing more.
   bool stopped() const;
   /// For readings, exclusions, `request_stop`, `meet`, `fail` and `end_of_data`.
   Guard& engine();

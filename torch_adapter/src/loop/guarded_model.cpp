@@ -1,14 +1,15 @@
 #include "loop/guarded_model.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <sstream>
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
-#include <torch/optim/optimizer.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/optim/lbfgs.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
-
-#include "loop/model_state.hpp"
-#include "spikeguard/detail/text.hpp"
 
 namespace spikeguard {
 namespace {
@@ -35,47 +36,149 @@ class ScaledRates {
   std::vector<std::pair<torch::optim::OptimizerOptions*, double>> rates_;
 };
 
+// Averaging between different models would fail in the transfer, or worse, succeed.
+void require_same_parameters(Communicator& communicator, const std::string& lines) {
+  std::istringstream reference(communicator.broadcast(lines));
+  detail::on_every_rank(communicator, [&] {
+    std::istringstream own(lines);
+    while (own || reference) {
+      std::string mine;
+      std::string theirs;
+      std::getline(own, mine);
+      std::getline(reference, theirs);
+      if (mine == theirs) continue;
+      throw InputError(c10::str("the model has ", mine.empty() ? "nothing" : mine,
+                                " where that of rank 0 has ", theirs.empty() ? "nothing" : theirs));
+    }
+  });
+}
+
+bool is_lbfgs(const torch::optim::Optimizer* optimizer) {
+  return dynamic_cast<const torch::optim::LBFGS*>(optimizer) != nullptr;
+}
+
 }  // namespace
 
-std::string message_of(const std::exception& error) {
-  const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
-  return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
+InputError data_ends_early(const Position& position) {
+  return InputError(c10::str("the data of epoch ", position.epoch, " ends before its batch ",
+                             position.batch_in_epoch, ", where the run is to go on"));
 }
 
 GuardedModel::GuardedModel(ModuleRef given_model, Optimizers given_optimizers,
                            Communicator& given_communicator, GuardOptions guard_options,
-                           TorchOptions given_options)
+                           TorchOptions given_options, detail::RunSettings settings)
     : model(*given_model.module),
       optimizers(std::move(given_optimizers)),
       communicator(given_communicator),
       options(std::move(given_options)),
-      engine(communicator, std::move(guard_options)),
-      checkpoints(engine, communicator, options.checkpoint_every, options.keep_checkpoints),
+      run(communicator, *this, std::move(guard_options),
+          {.checkpoint_every = options.checkpoint_every,
+           .keep_checkpoints = options.keep_checkpoints,
+           .tensorboard = settings.tensorboard,
+           .log_ranks = settings.log_ranks}),
+      engine(run.guard()),
       generators(named_parameters(model, optimizers)),
       gradients_(model, optimizers, communicator, options.placement) {
   gradients_.refresh();
-  for (const auto& [name, buffer] : named_buffers(model)) {
-    drawn_buffers_.emplace_back(buffer, at::Tensor());
-  }
-  remember_buffers();
+  for (const auto& [name, buffer] : named_buffers(model))
+    buffers_.emplace_back(buffer, at::Tensor());
 }
 
-void GuardedModel::or_fail_together(const std::function<void()>& work) {
-  std::string failure;
-  try {
-    work();
-    return;
-  } catch (const RankFailure&) {
-    throw;
-  } catch (const std::exception& error) {
-    failure = message_of(error);
+void GuardedModel::share_weights() {
+  std::vector<at::Tensor> common;
+  std::string shapes;
+  for (const auto& [name, parameter] : named_parameters(model, optimizers)) {
+    if (gradients_.placement_of(name) == Placement::sharded) continue;
+    common.push_back(parameter);
+    shapes += printable(name) + " as " + type_and_shape(parameter) + "\n";
   }
-  engine.fail(failure);
+  require_same_parameters(communicator, shapes);
+  broadcast_values(common, communicator);
+}
+
+// An exception's text, without the stack trace that LibTorch adds.
+std::optional<std::string> GuardedModel::failure_text(const std::exception& error) {
+  const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
+  return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
+}
+
+void GuardedModel::observe(std::string_view signal, const at::Tensor& value, double weight) {
+  if (weight == 0) {
+    observations_.push_back({.signal = std::string(signal), .weight = 0});
+    observed_values_.push_back(at::zeros({}));
+    return;
+  }
+  if (!value.defined() || value.numel() != 1) {
+    throw InputError(c10::str(printable(signal), " must have one element, but is ",
+                              value.defined() ? type_and_shape(value) : "undefined"));
+  }
+  observations_.push_back({.signal = std::string(signal), .weight = weight});
+  // A copy, since a caller may go on to divide the loss in place.
+  observed_values_.push_back(value.detach().clone());
+}
+
+std::vector<detail::Observation> GuardedModel::take_observations() {
+  const double loss_scale = loss_scale_ ? loss_scale_->scale : 1;
+  if (!(loss_scale > 0) || !std::isfinite(loss_scale)) {
+    throw InputError(
+        c10::str("the loss scale is ", loss_scale, ", but must be finite and above 0"));
+  }
+  if (run.checkpoint_due() && !is_stepping_) {
+    throw InputError(
+        "checkpoint_every needs a loop over batches(), or save_checkpoint() when checkpoint_due()");
+  }
+  gradients_.refresh();
+  if (loss_scale != 1) gradients_.scale_all(1 / loss_scale);
+  const auto values = gradients_.fetch(observed_values_, engine.options().enabled);
+  for (std::size_t i = 0; i < values.size(); ++i) observations_[i].value = values[i];
+  observed_values_.clear();
+  loaded_random.reset();
+  return std::exchange(observations_, {});
+}
+
+Verdict GuardedModel::check(std::optional<LossScale> loss_scale) {
+  loss_scale_ = loss_scale;
+  const auto forget = c10::make_scope_exit([&] { loss_scale_.reset(); });
+  Verdict verdict = run.check();
+  if (verdict.applied && needs_closure() && !is_sharded()) require_equal_weights();
+  return verdict;
+}
+
+// LibTorch has no hook on a step, so the guard cannot average what the caller's closure computes.
+void GuardedModel::require_equal_weights() {
+  if (communicator.size() == 1) return;
+  std::vector<at::Tensor> weights;
+  for (auto& [name, weight] : named_parameters(model, optimizers)) weights.push_back(weight);
+  const std::string norm = c10::str(std::hexfloat, TensorScanner().scan(weights).norm);
+  if (std::ranges::count(communicator.all_gather(norm), norm) == communicator.size()) return;
+  clear_pass();
+  throw InputError(
+      "the ranks' weights have parted, since LBFGS ran a closure whose loss and gradients were not "
+      "averaged; give that function to the guard's step() instead");
+}
+
+detail::Pass GuardedModel::pass_of(std::function<void(DetectAnomaly*)> forward_backward) {
+  return [this, work = std::move(forward_backward)](bool probed) -> std::string {
+    if (!probed) {
+      work(nullptr);
+      return {};
+    }
+    DetectAnomaly probe(model, {.stop = false});
+    work(&probe);
+    const auto finding = probe.finding();
+    return finding ? describe(*finding) : "";
+  };
+}
+
+void GuardedModel::clear_pass() {
+  observations_.clear();
+  observed_values_.clear();
+  for (torch::optim::Optimizer* optimizer : optimizers.list) optimizer->zero_grad();
 }
 
 void GuardedModel::remember_buffers() {
   const at::NoGradGuard no_grad;
-  for (auto& [buffer, copy] : drawn_buffers_) {
+  for (auto& [buffer, copy] : buffers_) {
     // BatchNorm's kernels leave the version counter alone, so no copy can be spared.
     if (copy.defined() && copy.sizes() == buffer.sizes()) {
       copy.copy_(buffer);
@@ -85,138 +188,108 @@ void GuardedModel::remember_buffers() {
   }
 }
 
-bool GuardedModel::begin_batch() {
-  begins_batches_ = true;
-  loaded_random.reset();
-  if (engine.is_excluded(engine.position().batch)) {
-    stop_requested = engine.pass_over().stop == Stop::requested;
-    return false;
-  }
-  remember_buffers();
-  drawn_random_ = generators.state();
-  batch_open = true;
-  return true;
+void GuardedModel::restore_buffers() {
+  for (const auto& [buffer, copy] : buffers_) overwrite(buffer, copy);
 }
 
-void GuardedModel::observe(std::string_view signal, const at::Tensor& value, double weight) {
-  if (weight == 0) {
-    observations_.push_back({std::string(signal), 0});
-    observed_values_.push_back(at::zeros({}));
-    return;
-  }
-  if (!value.defined() || value.numel() != 1) {
-    throw InputError(c10::str(printable(signal), " must have one element, but is ",
-                              value.defined() ? type_and_shape(value) : "undefined"));
-  }
-  observations_.push_back({std::string(signal), weight});
-  // A copy, since a caller may go on to divide the loss in place.
-  observed_values_.push_back(value.detach().clone());
+void GuardedModel::remember_generators(detail::Moment moment) {
+  random_[moment] = generators.state();
 }
 
-void GuardedModel::hand_over_observations(double loss_scale) {
-  if (!(loss_scale > 0) || !std::isfinite(loss_scale)) {
-    throw InputError(
-        c10::str("the loss scale is ", loss_scale, ", but must be finite and above 0"));
-  }
-  if (checkpoints.due()) {
-    throw InputError(
-        "checkpoint_every needs a loop over batches(), or save_checkpoint() when checkpoint_due()");
-  }
-  gradients_.refresh();
-  if (loss_scale != 1) gradients_.scale_all(1 / loss_scale);
-  const auto values = gradients_.fetch(observed_values_, engine.options().enabled);
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    engine.observe(observations_[i].signal, values[i], observations_[i].weight);
-  }
-  observations_.clear();
-  observed_values_.clear();
+void GuardedModel::restore_generators(detail::Moment moment) {
+  generators.restore(random_[moment]);
 }
 
-void GuardedModel::undo_pass() {
-  observations_.clear();
-  observed_values_.clear();
-  gradients_.clear();
-  if (begins_batches_ && !batch_open) return;
-  for (const auto& [buffer, copy] : drawn_buffers_) overwrite(buffer, copy);
-  if (batch_open) generators.restore(drawn_random_);
+void GuardedModel::on_refusal(const Verdict& verdict) {
+  if (keep_evidence) keep_evidence(verdict);
 }
 
-void GuardedModel::discard_batch() {
-  undo_pass();
-  batch_open = false;
-}
+bool GuardedModel::needs_closure() const { return std::ranges::any_of(optimizers.list, is_lbfgs); }
 
-void GuardedModel::refuse(const Verdict& verdict) {
-  discard_batch();
-  if (on_refusal) on_refusal(verdict);
-  if (verdict.rollback) load(checkpoints.roll_back(*verdict.rollback));
-}
-
-Verdict GuardedModel::judge(Attempt attempt, double loss_scale) {
-  attempt.gradients = &gradients_;
-  Verdict verdict;
-  try {
-    or_fail_together([&] { hand_over_observations(loss_scale); });
-    verdict = engine.check(attempt);
-  } catch (const TrainingSpikeException& raised) {
-    stop_requested = raised.verdict().stop == Stop::requested;
-    refuse(raised.verdict());
-    throw;
-  } catch (...) {
-    discard_batch();
-    throw;
-  }
-  stop_requested = verdict.stop == Stop::requested;
-  if (verdict.retry) {
-    undo_pass();
-  } else if (verdict.applied) {
-    batch_open = false;
-    loaded_random.reset();
-    if (!begins_batches_) remember_buffers();
-  } else {
-    refuse(verdict);
-  }
-  return verdict;
-}
-
-Verdict GuardedModel::check(std::optional<LossScale> loss_scale) {
-  return judge({.scaler_can_back_off = loss_scale && loss_scale->can_back_off},
-               loss_scale ? loss_scale->scale : 1);
-}
-
-Verdict GuardedModel::run_and_check(const Pass& pass, bool may_retry) {
-  const auto run = [&](const std::function<void()>& work) {
-    try {
-      or_fail_together(work);
-    } catch (...) {
-      discard_batch();
-      throw;
+std::optional<double> GuardedModel::learning_rate() {
+  for (const torch::optim::Optimizer* optimizer : optimizers.list) {
+    for (const auto& group : optimizer->param_groups()) {
+      try {
+        return group.options().get_lr();
+      } catch (const c10::Error&) {
+        // A custom optimizer need not have a rate.
+        return std::nullopt;
+      }
     }
-  };
-  // The second attempt must meet the same dropout masks, also in a loop without `begin_batch`.
-  const RandomState before = generators.state();
-  run([&] { pass(nullptr); });
-  Verdict verdict = judge({.can_retry = may_retry}, 1);
-  if (!verdict.retry) return verdict;
-
-  Attempt second;
-  run([&] {
-    generators.restore(before);
-    DetectAnomaly probe(model, {.stop = false});
-    pass(&probe);
-    if (const auto finding = probe.finding()) second.origin = describe(*finding);
-  });
-  return judge(std::move(second), 1);
+  }
+  return std::nullopt;
 }
 
-void GuardedModel::apply(const Verdict& verdict) {
-  if (!verdict.applied) return;
+void GuardedModel::step(double lr_scale, const std::function<double()>& evaluate) {
+  is_stepping_ = true;
+  const auto done = c10::make_scope_exit([&] { is_stepping_ = false; });
   {
-    const ScaledRates rates(optimizers, verdict.lr_scale);
-    for (torch::optim::Optimizer* optimizer : optimizers.list) optimizer->step();
+    const ScaledRates rates(optimizers, lr_scale);
+    for (torch::optim::Optimizer* optimizer : optimizers.list) {
+      if (is_lbfgs(optimizer) && evaluate) {
+        optimizer->step([&] { return at::scalar_tensor(evaluate(), at::kDouble); });
+      } else {
+        optimizer->step();
+      }
+    }
   }
   for (torch::optim::LRScheduler* scheduler : options.schedulers) scheduler->step();
-  gradients_.clear();
+}
+
+bool GuardedModel::is_sharded() const {
+  return std::ranges::any_of(named_parameters(model, optimizers), [&](const auto& each) {
+    return gradients_.placement_of(each.first) == Placement::sharded;
+  });
+}
+
+detail::SavedState GuardedModel::save() {
+  detail::SavedState state;
+  run.or_fail_together([&] {
+    TensorFile shared_file;
+    TensorFile own_file;
+    if (const bool sharded = is_sharded(); sharded || communicator.rank() == 0) {
+      TensorFile& file = sharded ? own_file : shared_file;
+      save_weights(named_parameters(model, optimizers), file);
+      save_optimizers(optimizers, options, file);
+    }
+    save_buffers(model, own_file);
+    save_random(loaded_random ? *loaded_random : generators.state(), "random/", own_file);
+    save_random(epoch_random, "epoch_random/", own_file);
+    for (const auto& [name, extra] : options.extra_state) {
+      own_file.put_text("extra/" + name, extra.save());
+    }
+    state = {.shared = shared_file.bytes(), .own = own_file.bytes()};
+  });
+  return state;
+}
+
+void GuardedModel::load(const detail::SavedState& state) {
+  ++loads;
+  loaded_rank_count = state.rank_count;
+  detail::on_every_rank(communicator, [&] {
+    try {
+      const TensorFile shared(state.shared);
+      const TensorFile own(state.own);
+      const bool sharded = own.has("optimizers");
+      if (state.rank_count != communicator.size() &&
+          (sharded || !engine.options().data_order.global_batch_size)) {
+        throw InputError(c10::str(
+            "it was saved on ", state.rank_count, " ranks and this run has ", communicator.size(),
+            sharded ? ", but its parameters are sharded"
+                    : "; set data_order.global_batch_size if the same samples follow"));
+      }
+      load_weights(sharded ? own : shared, named_parameters(model, optimizers));
+      load_optimizers(sharded ? own : shared, optimizers, options);
+      load_buffers(own, model);
+      for (const auto& [name, extra] : options.extra_state) extra.load(own.text("extra/" + name));
+      epoch_random = load_random(own, "epoch_random/");
+      generators.restore(loaded_random.emplace(load_random(own, "random/")));
+    } catch (const InputError& error) {
+      throw InputError(c10::str("the checkpoint at batch ", engine.position().batch, " in ",
+                                printable(engine.options().directory.string()),
+                                " does not fit this run: ", error.what()));
+    }
+  });
 }
 
 }  // namespace spikeguard

@@ -5,90 +5,80 @@
 #include <string>
 #include <vector>
 
-#include "loop/random_state.hpp"
-#include "loop/torch_gradients.hpp"
-#include "recovery/checkpoints.hpp"
+#include "loop/model_state.hpp"
 #include "spikeguard/anomaly.hpp"
-#include "spikeguard/torch_guard.hpp"
+#include "spikeguard/detail/adapter.hpp"
 
 namespace spikeguard {
 
-/// Carries out the engine's verdicts on a model and its optimizers. TorchGuard is its public face
-/// and documents the calls; the trainer uses it directly.
-class GuardedModel {
+/// The LibTorch adapter: does to a model and its optimizers what the engine asks. TorchGuard and
+/// the trainer hand their calls to its `run`.
+class GuardedModel final : public detail::Adapter {
  public:
-  /// One forward and backward pass. It is given the probe that watches a second attempt, or null.
-  using Pass = std::function<void(DetectAnomaly*)>;
-
+  /// Collective. Of `settings`, only those of the log are used.
   GuardedModel(ModuleRef given_model, Optimizers given_optimizers, Communicator& given_communicator,
-               GuardOptions guard_options, TorchOptions given_options);
-  GuardedModel(const GuardedModel&) = delete;
-  GuardedModel& operator=(const GuardedModel&) = delete;
-  ~GuardedModel() { engine.leave(); }
+               GuardOptions guard_options, TorchOptions given_options,
+               detail::RunSettings settings = {});
+  ~GuardedModel() override { engine.leave(); }
 
-  /// Collective. Takes over the newest checkpoint, or else rank 0's weights.
-  void start();
-
-  bool begin_batch();
   void observe(std::string_view signal, const at::Tensor& value, double weight);
-  Verdict check(std::optional<LossScale> loss_scale = {});
-  /// Runs the pass and checks it; with `may_retry`, twice after a non-finite value.
-  Verdict run_and_check(const Pass& pass, bool may_retry = true);
-  void apply(const Verdict& verdict);
-  /// Undoes the forward and backward pass of the present batch.
-  void discard_batch();
-
-  bool save_checkpoint();
-
-  /// Runs work that has no collective. If it throws, all ranks throw RankFailure.
-  void or_fail_together(const std::function<void()>& work);
+  /// Collective. The verdict for a caller that steps by itself.
+  Verdict check(std::optional<LossScale> loss_scale);
+  /// `forward_backward` is given the probe that watches a second attempt, or null.
+  detail::Pass pass_of(std::function<void(DetectAnomaly*)> forward_backward);
+  /// Whether an optimizer runs the pass again within its step, as LBFGS does.
+  bool needs_closure() const;
+  std::optional<double> learning_rate() override;
 
   torch::nn::Module& model;
   const Optimizers optimizers;
   Communicator& communicator;
   const TorchOptions options;
-  Guard engine;
-  Checkpoints checkpoints;
+  detail::GuardedRun run;
+  Guard& engine;
   Generators generators;
 
   /// Called on every rank for a batch that was refused, while the weights are still those it met.
-  std::function<void(const Verdict&)> on_refusal;
-  /// Whether a batch has begun and has no verdict yet.
-  bool batch_open = false;
-  bool stop_requested = false;
+  std::function<void(const Verdict&)> keep_evidence;
   /// How many checkpoints were loaded, and on how many ranks the last one was saved.
   std::int64_t loads = 0;
   int loaded_rank_count = 0;
   /// The generators before the present epoch's loader was begun.
   RandomState epoch_random;
-  /// The generators in the last checkpoint, until the next batch is drawn.
+  /// The generators in the last checkpoint, until the run goes on from there.
   std::optional<RandomState> loaded_random;
 
  private:
-  struct Observation {
-    std::string signal;
-    double weight;
-  };
+  void share_weights() override;
+  Gradients& gradients() override { return gradients_; }
+  std::vector<detail::Observation> take_observations() override;
+  bool scaler_can_back_off() override { return loss_scale_ && loss_scale_->can_back_off; }
+  void clear_pass() override;
+  void remember_buffers() override;
+  void restore_buffers() override;
+  void remember_generators(detail::Moment moment) override;
+  void restore_generators(detail::Moment moment) override;
+  void on_refusal(const Verdict& verdict) override;
+  void step(double lr_scale, const std::function<double()>& evaluate) override;
+  detail::SavedState save() override;
+  void load(const detail::SavedState& state) override;
+  std::optional<std::string> failure_text(const std::exception& error) override;
 
-  Verdict judge(Attempt attempt, double loss_scale);
-  void hand_over_observations(double loss_scale);
-  void remember_buffers();
-  void undo_pass();
-  void refuse(const Verdict& verdict);
-  void load(const Restored& restored);
   bool is_sharded() const;
+  void require_equal_weights();
 
   TorchGradients gradients_;
-  std::vector<Observation> observations_;
+  // Their values are in `observed_values_` until they are fetched.
+  std::vector<detail::Observation> observations_;
   std::vector<at::Tensor> observed_values_;
-  // Each buffer with its value, and the generators, when the batch had just been drawn.
-  std::vector<std::pair<at::Tensor, at::Tensor>> drawn_buffers_;
-  RandomState drawn_random_;
-  // Without `begin_batch`, the buffers are remembered after each step instead.
-  bool begins_batches_ = false;
+  std::optional<LossScale> loss_scale_;
+  bool is_stepping_ = false;
+  // Each buffer with its remembered value.
+  std::vector<std::pair<at::Tensor, at::Tensor>> buffers_;
+  std::map<detail::Moment, RandomState> random_;
 };
 
-/// An exception's text, without the stack trace that LibTorch adds.
-std::string message_of(const std::exception& error);
+/// The error for data that is shorter than when the run's state was saved.
+InputError data_ends_early(const Position& position);
 
 }  // namespace spikeguard

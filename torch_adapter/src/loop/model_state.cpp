@@ -1,19 +1,26 @@
 #include "loop/model_state.hpp"
 
+#include <algorithm>
+#include <mutex>
 #include <set>
 #include <typeinfo>
 #include <unordered_set>
 
+#include <ATen/Context.h>
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/empty.h>
 #include <c10/util/Type.h>
+#include <torch/csrc/jit/serialization/pickle.h>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 
-#include "spikeguard/detail/text.hpp"
+#include "spikeguard/detail/adapter.hpp"
 
 namespace spikeguard {
 namespace {
+
+constexpr std::int64_t tensor_file_version = 1;
 
 // LibTorch gives a scheduler no way to save itself.
 unsigned& step_count(torch::optim::LRScheduler& scheduler) {
@@ -55,6 +62,96 @@ std::optional<at::Device> only_device(const torch::optim::Optimizer& optimizer) 
 }
 
 }  // namespace
+
+Generators::Generators(const NamedTensors& parameters) {
+  generators_["cpu"] = at::globalContext().defaultGenerator(at::kCPU);
+  std::unordered_set<at::Device> devices;
+  for (const auto& [name, parameter] : parameters) {
+    const at::Device device = parameter.device();
+    if (device.is_cpu() || !devices.insert(device).second) continue;
+    // Not by index, since a resumed rank may be given another device.
+    generators_[c10::DeviceTypeName(device.type(), true) + std::to_string(devices.size() - 1)] =
+        at::globalContext().defaultGenerator(device);
+  }
+}
+
+RandomState Generators::state() {
+  RandomState state;
+  for (auto& [name, generator] : generators_) {
+    const std::scoped_lock lock(generator.mutex());
+    state[name] = generator.get_state();
+  }
+  return state;
+}
+
+void Generators::restore(const RandomState& state) {
+  for (auto& [name, generator] : generators_) {
+    const std::scoped_lock lock(generator.mutex());
+    if (const auto found = state.find(name); found != state.end()) {
+      generator.set_state(found->second);
+    }
+  }
+}
+
+void Generators::seed(std::uint64_t seed) {
+  for (auto& [name, generator] : generators_) {
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_current_seed(seed);
+  }
+}
+
+TensorFile::TensorFile(std::string_view bytes) {
+  std::int64_t version = 0;
+  try {
+    const c10::IValue stored = torch::jit::pickle_load({bytes.begin(), bytes.end()});
+    for (const auto& item : stored.toGenericDict()) {
+      tensors_[item.key().toStringRef()] = item.value().toTensor();
+    }
+    version = tensor("version").item<std::int64_t>();
+  } catch (const c10::Error& error) {
+    throw InputError(std::string("it holds no LibTorch state: ") + error.what_without_backtrace());
+  }
+  if (version > tensor_file_version) {
+    throw InputError("its LibTorch state has version " + std::to_string(version) +
+                     ", which needs a newer spikeguard");
+  }
+  tensors_.erase("version");
+}
+
+std::string TensorFile::bytes() const {
+  c10::impl::GenericDict stored(c10::StringType::get(), c10::TensorType::get());
+  stored.insert("version", at::empty({}, at::kLong).fill_(tensor_file_version));
+  for (const auto& [key, tensor] : tensors_) stored.insert(key, tensor);
+  const std::vector<char> bytes = torch::jit::pickle_save(stored);
+  return {bytes.begin(), bytes.end()};
+}
+
+void TensorFile::put(const std::string& key, const at::Tensor& tensor) {
+  at::Tensor on_host = tensor.detach().cpu();
+  // A view would be stored with all of its storage, which may be a whole data set.
+  if (on_host.has_storage() && on_host.storage().nbytes() > on_host.nbytes()) {
+    on_host = on_host.clone();
+  }
+  tensors_[key] = on_host;
+}
+
+void TensorFile::put_text(const std::string& key, std::string_view text) {
+  const at::Tensor bytes = at::empty({std::ssize(text)}, at::kByte);
+  std::ranges::copy(text, static_cast<char*>(bytes.mutable_data_ptr()));
+  tensors_[key] = bytes;
+}
+
+const at::Tensor& TensorFile::tensor(const std::string& key) const {
+  const auto found = tensors_.find(key);
+  if (found == tensors_.end()) throw InputError("it has no " + printable(key));
+  return found->second;
+}
+
+std::string TensorFile::text(const std::string& key) const {
+  const at::Tensor bytes = tensor(key).contiguous();
+  if (bytes.numel() == 0) return {};
+  return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()};
+}
 
 NamedTensors named_buffers(const torch::nn::Module& model) {
   NamedTensors named;

@@ -1,12 +1,16 @@
 #include "loop/torch_gradients.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <unordered_set>
 
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros_like.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
-
-#include "loop/averaging.hpp"
 
 namespace spikeguard {
 namespace {
@@ -20,6 +24,88 @@ void for_each_optimized(const Optimizers& optimizers, Visit visit) {
       for (const at::Tensor& parameter : group.params()) visit(parameter);
     }
   }
+}
+
+// Large enough to hide a network's latency, and small beside a model.
+constexpr std::int64_t bucket_elements = std::int64_t{1} << 22;
+
+at::Tensor as_real(const at::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
+}
+
+// Half precision would lose the small terms of a sum over many ranks.
+at::ScalarType transfer_type(const at::Tensor& gradient) {
+  return gradient.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+void sum_on_host(const at::Tensor& flat, Communicator& communicator) {
+  const auto size = static_cast<std::size_t>(flat.numel());
+  if (flat.scalar_type() == at::kDouble) {
+    communicator.sum({flat.mutable_data_ptr<double>(), size});
+  } else {
+    communicator.sum_floats({flat.mutable_data_ptr<float>(), size});
+  }
+}
+
+bool sum_on_device(const at::Tensor& flat, Communicator& communicator) {
+  if (!flat.is_cuda() || flat.scalar_type() != at::kFloat) return false;
+  c10::impl::VirtualGuardImpl(at::kCUDA).getStream(flat.device()).synchronize();
+  return communicator.sum_cuda_floats(
+      {flat.mutable_data_ptr<float>(), static_cast<std::size_t>(flat.numel())});
+}
+
+void average_flat(const at::Tensor& flat, Communicator& communicator) {
+  if (flat.is_cpu()) {
+    sum_on_host(flat, communicator);
+  } else if (!sum_on_device(flat, communicator)) {
+    const at::Tensor on_host = flat.cpu();
+    sum_on_host(on_host, communicator);
+    flat.copy_(on_host);
+  }
+  flat.div_(communicator.size());
+}
+
+void average_group(std::span<const at::Tensor> gradients, std::int64_t size,
+                   Communicator& communicator, at::Tensor& bucket) {
+  const at::Tensor& first = gradients.front();
+  const at::ScalarType type = transfer_type(first);
+  if (gradients.size() == 1 && first.is_contiguous() && first.scalar_type() == type) {
+    average_flat(first.view(-1), communicator);
+    return;
+  }
+  if (!bucket.defined() || bucket.numel() < size || bucket.scalar_type() != type ||
+      bucket.device() != first.device()) {
+    bucket = at::empty({size}, first.options().dtype(type));
+  }
+  std::vector<at::Tensor> slots;
+  std::int64_t offset = 0;
+  for (const at::Tensor& gradient : gradients) {
+    slots.push_back(bucket.narrow(0, offset, gradient.numel()).view(gradient.sizes()));
+    slots.back().copy_(gradient);
+    offset += gradient.numel();
+  }
+  average_flat(bucket.narrow(0, 0, size), communicator);
+  for (std::size_t i = 0; i < slots.size(); ++i) gradients[i].copy_(slots[i]);
+}
+
+// The gradients that any rank has, dense and defined on this one.
+std::vector<at::Tensor> common_gradients(std::span<const at::Tensor> parameters,
+                                         Communicator& communicator) {
+  std::vector<double> holders;
+  holders.reserve(parameters.size());
+  for (const at::Tensor& parameter : parameters) {
+    holders.push_back(parameter.grad().defined() ? 1 : 0);
+  }
+  communicator.sum(holders);
+  std::vector<at::Tensor> gradients;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (holders[i] == 0 || parameters[i].numel() == 0) continue;
+    at::Tensor& gradient = parameters[i].mutable_grad();
+    if (!gradient.defined()) gradient = at::zeros_like(parameters[i]);
+    if (gradient.layout() != at::kStrided) gradient = gradient.to_dense();
+    gradients.push_back(as_real(gradient));
+  }
+  return gradients;
 }
 
 }  // namespace
@@ -113,6 +199,7 @@ std::vector<std::pair<std::string, double>> TorchGradients::norms() {
 }
 
 std::optional<std::string> TorchGradients::non_finite_weight() {
+  refresh();
   for (const Group& each : groups_) {
     if (const auto first = scanner_.scan(each.parameters).first_non_finite) {
       return each.names[*first];
@@ -137,8 +224,40 @@ void TorchGradients::average() {
   average_in_buckets(group(Placement::local).parameters, communicator_, bucket_);
 }
 
-void TorchGradients::clear() {
-  for (torch::optim::Optimizer* optimizer : optimizers_.list) optimizer->zero_grad();
+void average_in_buckets(std::span<const at::Tensor> parameters, Communicator& communicator,
+                        at::Tensor& bucket) {
+  if (communicator.size() == 1) return;
+  const at::NoGradGuard no_grad;
+  const std::vector<at::Tensor> gradients = common_gradients(parameters, communicator);
+  for (std::span rest(gradients); !rest.empty();) {
+    std::size_t count = 1;
+    std::int64_t size = rest[0].numel();
+    for (; count < rest.size(); size += rest[count++].numel()) {
+      if (size + rest[count].numel() > bucket_elements ||
+          transfer_type(rest[count]) != transfer_type(rest[0]) ||
+          rest[count].device() != rest[0].device()) {
+        break;
+      }
+    }
+    average_group(rest.first(count), size, communicator, bucket);
+    rest = rest.subspan(count);
+  }
+}
+
+void broadcast_values(std::span<const at::Tensor> tensors, Communicator& communicator) {
+  if (communicator.size() == 1) return;
+  const at::NoGradGuard no_grad;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.layout() != at::kStrided || tensor.numel() == 0) continue;
+    const at::Tensor on_host = tensor.detach().cpu().contiguous();
+    const std::string_view own(static_cast<const char*>(on_host.const_data_ptr()),
+                               on_host.nbytes());
+    const std::string bytes =
+        communicator.broadcast(std::string(communicator.rank() == 0 ? own : ""));
+    if (bytes == own) continue;
+    std::memcpy(on_host.mutable_data_ptr(), bytes.data(), own.size());
+    tensor.copy_(on_host);
+  }
 }
 
 }  // namespace spikeguard

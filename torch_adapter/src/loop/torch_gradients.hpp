@@ -29,7 +29,6 @@ class TorchGradients final : public Gradients {
   /// is made now, so that both share one wait for the device.
   std::span<const double> fetch(std::span<const at::Tensor> scalars, bool scan_too);
   void scale_all(double factor);
-  void clear();
 
   bool has(Placement placement) const override;
   ScanResult scan(Placement placement) override;
@@ -61,5 +60,14 @@ class TorchGradients final : public Gradients {
 
 /// Undefined where a parameter has none.
 std::vector<at::Tensor> gradients_of(std::span<const at::Tensor> parameters);
+
+/// Collective. Replaces each parameter's gradient by its mean over the ranks. Which transfers are
+/// made depends only on the parameters, so ranks may differ in which gradients they have.
+/// `bucket` is working memory that the caller may keep between calls.
+void average_in_buckets(std::span<const at::Tensor> parameters, Communicator& communicator,
+                        at::Tensor& bucket);
+
+/// Collective. Gives every rank the values that rank 0 has.
+void broadcast_values(std::span<const at::Tensor> tensors, Communicator& communicator);
 
 }  // namespace spikeguard

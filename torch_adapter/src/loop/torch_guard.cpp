@@ -2,12 +2,40 @@
 
 #include <unordered_set>
 
-#include "guard/clip.hpp"
-#include "loop/averaging.hpp"
 #include "loop/guarded_model.hpp"
 
 namespace spikeguard {
 namespace {
+
+// A loop of `TorchGuard::batches`, as the engine sees it.
+class LoopCursor final : public detail::Cursor {
+ public:
+  LoopCursor(GuardedModel& model, detail::BatchCursor& loader) : model_(model), loader_(loader) {}
+
+  // A stock loader shuffles with the generator that dropout uses. So its epoch is begun with the
+  // state that it first had, and training goes on with the present one.
+  void follow() override {
+    if (loader_.placed_after_loads == model_.loads) return;
+    const Position& position = model_.engine.position();
+    const RandomState now =
+        model_.loaded_random ? *model_.loaded_random : model_.generators.state();
+    if (position.batch_in_epoch == 0) model_.epoch_random = now;
+    model_.generators.restore(model_.epoch_random);
+    if (!loader_.place(position.epoch, position.batch_in_epoch)) throw data_ends_early(position);
+    model_.generators.restore(now);
+    loader_.placed_after_loads = model_.loads;
+  }
+
+  Drawn draw() override {
+    const bool has_data = loader_.draw();
+    model_.loaded_random.reset();
+    return has_data ? Drawn::batch : Drawn::nothing;
+  }
+
+ private:
+  GuardedModel& model_;
+  detail::BatchCursor& loader_;
+};
 
 std::vector<at::Tensor> without_repeats(std::vector<at::Tensor> tensors) {
   std::unordered_set<const void*> seen;
@@ -23,24 +51,42 @@ TorchGuard::TorchGuard(ModuleRef model, Optimizers optimizers, Communicator& com
                        GuardOptions options, TorchOptions torch_options)
     : impl_(std::make_unique<GuardedModel>(model, std::move(optimizers), communicator,
                                            std::move(options), std::move(torch_options))) {
-  impl_->start();
+  impl_->run.start();
 }
 
 TorchGuard::~TorchGuard() = default;
 
+bool detail::Epochs::next(bool first) {
+  if (!model_->run.next_epoch(first)) return false;
+  epoch_ = model_->engine.position().epoch;
+  return epoch_ < count_;
+}
+
+bool detail::draw_batch(GuardedModel& model, BatchCursor& cursor, bool first) {
+  if (first) {
+    // An earlier loop was left in the middle of this batch, which is now drawn again.
+    model.run.discard_batch();
+    model.run.begin_loop();
+    cursor.placed_after_loads.reset();
+  } else if (model.run.batch_is_open()) {
+    model.engine.fail("the batch was drawn, but got no step() or check()");
+  }
+  LoopCursor loop(model, cursor);
+  return model.run.next_batch(loop);
+}
+
 Verdict TorchGuard::step(const at::Tensor& loss) {
+  if (impl_->needs_closure()) {
+    throw InputError("LBFGS runs a batch several times, so give step() a function that runs it");
+  }
   if (loss.defined()) observe(loss);
-  Verdict verdict = check();
-  apply(verdict);
-  return verdict;
+  return impl_->run.step();
 }
 
 Verdict TorchGuard::step(const std::function<at::Tensor()>& forward_backward) {
-  Verdict verdict = impl_->run_and_check([&](DetectAnomaly* /*probe*/) {
+  return impl_->run.step(impl_->pass_of([&](DetectAnomaly* /*probe*/) {
     if (const at::Tensor loss = forward_backward(); loss.defined()) observe(loss);
-  });
-  apply(verdict);
-  return verdict;
+  }));
 }
 
 void TorchGuard::observe(const at::Tensor& loss, double weight) {
@@ -53,17 +99,20 @@ void TorchGuard::observe(std::string_view signal, const at::Tensor& value, doubl
 
 Verdict TorchGuard::check(std::optional<LossScale> loss_scale) { return impl_->check(loss_scale); }
 
-void TorchGuard::apply(const Verdict& verdict) { impl_->apply(verdict); }
+void TorchGuard::apply(const Verdict& verdict) { impl_->run.apply(verdict); }
 
-bool TorchGuard::begin_batch() { return impl_->begin_batch(); }
+bool TorchGuard::begin_batch() {
+  impl_->loaded_random.reset();
+  return impl_->run.begin_batch();
+}
 
-bool TorchGuard::checkpoint_due() const { return impl_->checkpoints.due(); }
+bool TorchGuard::checkpoint_due() const { return impl_->run.checkpoint_due(); }
 
-bool TorchGuard::save_checkpoint() { return impl_->save_checkpoint(); }
+bool TorchGuard::save_checkpoint() { return impl_->run.save_checkpoint(); }
 
 const Position& TorchGuard::position() const { return impl_->engine.position(); }
 
-bool TorchGuard::stopped() const { return impl_->stop_requested; }
+bool TorchGuard::stopped() const { return impl_->run.stopped(); }
 
 Guard& TorchGuard::engine() { return impl_->engine; }
 
@@ -76,7 +125,7 @@ double clip_gradients(const std::vector<at::Tensor>& parameters, double max_norm
   TensorScanner scanner;
   const std::vector<at::Tensor> gradients = gradients_of(parameters);
   const double norm = scanner.scan(gradients).norm;
-  if (const double factor = clip_factor(norm, max_norm); factor != 1) {
+  if (const double factor = detail::clip_factor(norm, max_norm); factor != 1) {
     scanner.scale(gradients, factor);
   }
   return norm;

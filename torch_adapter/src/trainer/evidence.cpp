@@ -1,19 +1,9 @@
 #include "trainer/evidence.hpp"
 
-#include <algorithm>
-#include <limits>
-
-#include "guard/report.hpp"
-#include "loop/model_state.hpp"
-#include "recovery/checkpoint_folder.hpp"
-#include "spikeguard/detail/adapter.hpp"
-#include "spikeguard/detail/text.hpp"
 #include "trainer/forward.hpp"
 
 namespace spikeguard {
 namespace {
-
-constexpr const char* evidence_folder = "evidence";
 
 std::string pack_evidence(GuardedModel& model, const Incident& incident,
                           std::span<const MicroBatch> batch, bool bf16) {
@@ -47,51 +37,27 @@ std::vector<MicroBatch> unpack_batch(const TensorFile& file) {
   return batch;
 }
 
-TensorFile read_evidence(const std::filesystem::path& directory, std::int64_t batch) {
-  const CheckpointFolder folder(directory / evidence_folder);
-  const std::vector<std::int64_t> batches = folder.batches();
-  if (!std::ranges::binary_search(batches, batch)) {
-    throw InputError(c10::str(printable(directory.string()), " has no evidence of batch ", batch,
-                              batches.empty() ? "" : ", only of " + c10::Join(", ", batches)));
-  }
-  return TensorFile(folder.read(batch)["evidence"]);
-}
-
 }  // namespace
 
 Incident incident_of(const Verdict& verdict) {
-  const Event& event = *std::ranges::max_element(verdict.events, {}, &Event::action);
+  const Event& event = detail::deciding_event(verdict);
   return {verdict.batch, event.ranks.empty() ? 0 : event.ranks.front(), describe(event)};
 }
 
 void save_evidence(GuardedModel& model, const Incident& incident, std::span<const MicroBatch> batch,
                    const TrainerOptions& options) {
-  const int rank = incident.rank;
   std::string bytes;
-  model.or_fail_together([&] {
-    if (rank == model.communicator.rank())
-      bytes = pack_evidence(model, incident, batch, options.bf16);
+  model.run.or_fail_together([&] {
+    if (incident.rank != model.communicator.rank()) return;
+    bytes = pack_evidence(model, incident, batch, options.bf16);
   });
-  model.engine.meet();
-  const std::vector<std::string> gathered = model.communicator.gather(bytes);
-  on_rank_zero(model.communicator, [&] {
-    CheckpointFolder folder(options.guard.directory / evidence_folder);
-    folder.write(incident.batch, {{"evidence", gathered[rank]}});
-    std::vector<std::int64_t> others = folder.batches();
-    std::erase(others, incident.batch);
-    for (std::int64_t i = 0; i <= std::ssize(others) - options.debug.keep_evidence; ++i) {
-      folder.remove(others[i]);
-    }
-    report(model.communicator, options.guard,
-           c10::str("the evidence is in ", printable(folder.path(incident.batch).string())));
-    return std::string();
-  });
+  model.run.save_evidence(incident.batch, incident.rank, bytes, options.debug.keep_evidence);
 }
 
 Reproduction reproduce(ModuleRef model, const Optimizers& optimizers, const LossFunction& loss,
                        const std::filesystem::path& directory, std::int64_t batch) {
   const NamedTensors parameters = named_parameters(*model.module, optimizers);
-  const TensorFile file = read_evidence(directory, batch);
+  const TensorFile file(detail::read_evidence(directory, batch));
   try {
     load_weights(file, parameters);
     load_buffers(file, *model.module);

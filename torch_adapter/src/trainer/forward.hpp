@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <string>
 
-#include "loop/torch_gradients.hpp"
+#include "loop/guarded_model.hpp"
 #include "spikeguard/trainer.hpp"
 
 namespace spikeguard {
@@ -12,6 +14,8 @@ namespace spikeguard {
 enum class SeedUse : std::uint8_t { epoch, draw, pass, validation };
 
 std::uint64_t derive_seed(std::int64_t seed, SeedUse use, std::int64_t index, int rank);
+/// Seeds the generators for one use on this rank.
+void seed_for(GuardedModel& model, SeedUse use, std::int64_t index);
 
 /// Calls the user's loss function, the same way in training, validation and reproduction.
 class Forward {
@@ -29,5 +33,10 @@ class Forward {
 
 /// The backward pass of one of `count` micro-batches, unless it has nothing to learn from.
 void backward(const Loss& loss, std::size_t count);
+
+/// Collective. The weighted means over all ranks, as "val_loss" and "val_" before each signal's
+/// name. Ranks may have different amounts of data.
+std::map<std::string, double> run_validation(GuardedModel& model, const Forward& forward,
+                                             DataSource& source, std::optional<std::int64_t> most);
 
 }  // namespace spikeguard

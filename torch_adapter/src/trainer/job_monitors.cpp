@@ -4,8 +4,6 @@
 #include <array>
 #include <charconv>
 
-#include "guard/report.hpp"
-
 namespace spikeguard {
 namespace {
 
@@ -41,7 +39,7 @@ void JobMonitors::watch(GuardedModel& model, const std::function<void()>& pass) 
   }
 }
 
-void JobMonitors::finish(GuardedModel& model, LogRow& row) {
+void JobMonitors::finish(GuardedModel& model, std::int64_t batch) {
   const auto mine = std::exchange(report_, std::nullopt);
   if (!mine) return;
   model.engine.meet();
@@ -58,12 +56,11 @@ void JobMonitors::finish(GuardedModel& model, LogRow& row) {
   for (const auto& [name, value] : mine->values) {
     // A value that feeds a detector is in the row already, as the mean of the ranks.
     if (model.engine.options().signals.contains(name)) continue;
-    row.values.emplace_back(name, name == "act_max" && peak ? peak->value : value);
+    model.run.log(name, name == "act_max" && peak ? peak->value : value);
   }
   keep_if_largest(peak);
   if (warnings[worst_rank].empty()) return;
-  report(model.communicator, model.engine.options(),
-         c10::str("batch ", row.batch, ", rank ", worst_rank, ": ", warnings[worst_rank]));
+  model.run.tell(c10::str("batch ", batch, ", rank ", worst_rank, ": ", warnings[worst_rank]));
 }
 
 std::string JobMonitors::save() const { return peak_to_text(largest_); }

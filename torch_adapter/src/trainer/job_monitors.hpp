@@ -5,7 +5,6 @@
 #include <string_view>
 
 #include "loop/guarded_model.hpp"
-#include "record/run_log.hpp"
 #include "spikeguard/monitors.hpp"
 
 namespace spikeguard {
@@ -19,8 +18,9 @@ class JobMonitors {
   /// Runs a forward and backward pass. If the monitors are due, it measures that pass and hands
   /// the guard those values that its options name as signals.
   void watch(GuardedModel& model, const std::function<void()>& pass);
-  /// Collective. Adds the last measurement to the row, if there is one, and gives its warning.
-  void finish(GuardedModel& model, LogRow& row);
+  /// Collective. Adds the last measurement to the batch's row, if there is one, and gives its
+  /// warning.
+  void finish(GuardedModel& model, std::int64_t batch);
   void forget() { report_.reset(); }
 
   const std::optional<ActivationPeak>& largest() const { return largest_; }

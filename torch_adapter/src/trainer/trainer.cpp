@@ -1,21 +1,117 @@
 #include "spikeguard/trainer.hpp"
 
 #include <algorithm>
-#include <chrono>
 
 #include <torch/optim/optimizer.h>
 
-#include "guard/report.hpp"
 #include "spikeguard/stop_on_signal.hpp"
-#include "trainer/data_cursor.hpp"
 #include "trainer/evidence.hpp"
+#include "trainer/forward.hpp"
 #include "trainer/job_monitors.hpp"
-#include "trainer/journal.hpp"
-#include "trainer/trainer_options.hpp"
-#include "trainer/validation.hpp"
 
 namespace spikeguard {
 namespace {
+
+// Collective. Throws InputError on every rank for an option that is bad, or differs among them.
+void require_usable(Communicator& communicator, const TrainerOptions& options,
+                    bool has_validation) {
+  struct Number {
+    const char* name;
+    std::int64_t value;
+    std::int64_t least = 0;
+  };
+  const std::initializer_list<Number> numbers{
+      {"num_train_steps", options.num_train_steps, 1},
+      {"val_check_interval", options.val_check_interval},
+      {"num_val_steps", options.num_val_steps.value_or(1), 1},
+      {"accumulation", options.accumulation, 1},
+      {"validation", has_validation ? 1 : 0},
+      {"bf16", options.bf16 ? 1 : 0},
+      {"guard.directory", options.guard.directory.empty() ? 0 : 1},
+      {"log.per_rank", options.log.per_rank ? 1 : 0},
+      {"log.monitors.every", options.log.monitors.every},
+      {"debug.detect_anomaly", options.debug.detect_anomaly ? 1 : 0},
+      {"debug.diagnose", options.debug.diagnose ? 1 : 0},
+      {"debug.keep_evidence", options.debug.keep_evidence}};
+  std::string json;
+  for (const Number& number : numbers) {
+    json += c10::str(json.empty() ? "{\"" : ",\"", number.name, "\":", number.value);
+  }
+  detail::require_same_options(communicator, json + "}");
+  for (const Number& number : numbers) {
+    if (number.value >= number.least) continue;
+    throw InputError(
+        c10::str(number.name, " is ", number.value, ", but must be at least ", number.least));
+  }
+  if (options.debug.keep_evidence > 0 && options.guard.directory.empty()) {
+    throw InputError("debug.keep_evidence needs the option guard.directory");
+  }
+  detail::on_every_rank(communicator, [&] {
+    if (detail::asks_for_rollback(options.guard) && options.torch.checkpoint_every == 0) {
+      throw InputError("the action rollback needs checkpoints, but checkpoint_every is 0");
+    }
+  });
+  if (options.schedule && !options.torch.schedulers.empty()) {
+    throw InputError("schedule and torch.schedulers would both set the learning rate; give one");
+  }
+}
+
+// Keeps a source at the guard's position, through epochs, resumes and rollbacks.
+class SourceCursor final : public detail::Cursor {
+ public:
+  SourceCursor(GuardedModel& model, DataSource& source, int accumulation)
+      : model_(model), source_(source), accumulation_(accumulation) {}
+
+  void follow() override {
+    const Position& position = model_.engine.position();
+    const bool was_loaded = loads_ != model_.loads;
+    if (!was_loaded && epoch_ == position.epoch) return;
+    seed_for(model_, SeedUse::epoch, position.epoch);
+    source_.start(position.epoch);
+    const bool is_mine = was_loaded && model_.loaded_rank_count == model_.communicator.size();
+    if (position.batch_in_epoch > 0 && !source_.seek(position, is_mine ? told : "")) {
+      for (std::int64_t behind = position.batch_in_epoch; behind > 0; --behind) {
+        if (draw_at(position.batch - behind) == Drawn::nothing) throw data_ends_early(position);
+      }
+    }
+    epoch_ = position.epoch;
+    loads_ = model_.loads;
+    complete_batch();
+  }
+  Drawn draw() override { return draw_at(model_.engine.position().batch); }
+  void left_out() override { complete_batch(); }
+
+  // The last thing that is done for each batch.
+  void complete_batch() {
+    told = source_.tell();
+    complete_until_ = model_.engine.position().batch;
+  }
+  // Whether a checkpoint taken now would be a true one.
+  bool is_between_batches() const { return complete_until_ == model_.engine.position().batch; }
+
+  std::vector<MicroBatch> batch;
+  // What the source told before the next batch, for a checkpoint.
+  std::string told;
+
+ private:
+  Drawn draw_at(std::int64_t index) {
+    seed_for(model_, SeedUse::draw, index);
+    batch.clear();
+    while (std::ssize(batch) < accumulation_) {
+      auto next = source_.next();
+      if (!next) break;
+      batch.push_back(std::move(*next));
+    }
+    return batch.empty() ? Drawn::nothing : Drawn::batch;
+  }
+
+  GuardedModel& model_;
+  DataSource& source_;
+  int accumulation_;
+  std::optional<std::int64_t> epoch_;
+  std::int64_t loads_ = 0;
+  std::optional<std::int64_t> complete_until_;
+};
 
 // One call of `train`.
 class TrainingRun {
@@ -31,30 +127,26 @@ class TrainingRun {
   const Position& position() const { return model_.engine.position(); }
   bool is_done() const { return position().step >= options_.num_train_steps; }
 
-  void next_batch();
-  void end_epoch();
+  bool goes_on() const { return !is_done() && summary_.stop == Stop::none; }
+
+  void train_epoch();
   void pass(DetectAnomaly* probe);
   void train_on_batch();
-  double step_optimizers(const Verdict& verdict);
-  void validate(LogRow* row);
-  void write(const LogRow& row);
+  void set_rates();
+  void validate();
+  void complete_batch();
   void finish();
   [[noreturn]] void end_after_failure(const RankFailure& failure);
 
   const TrainerOptions& options_;
   DataSource* validation_;
-  DataCursor cursor_;
   JobMonitors monitors_;
   GuardedModel model_;
+  detail::GuardedRun& run_;
+  SourceCursor cursor_;
   Forward forward_;
-  std::optional<Journal> journal_;
   // Each parameter group's rate as it was given, before a checkpoint or the schedule changed it.
   std::vector<double> base_rates_;
-
-  std::vector<MicroBatch> batch_;
-  double batch_weight_ = 0;
-  // Whether a checkpoint taken now would be a true one.
-  bool state_is_good_ = true;
   bool found_anomaly_ = false;
   TrainingSummary summary_;
 };
@@ -64,9 +156,11 @@ TrainingRun::TrainingRun(ModuleRef model, Optimizers optimizers, Communicator& c
                          const TrainerOptions& options)
     : options_(options),
       validation_(validation),
-      cursor_(training, options.accumulation),
       monitors_(*model.module, options.log.monitors),
-      model_(model, std::move(optimizers), communicator, options.guard, with_own_state()),
+      model_(model, std::move(optimizers), communicator, options.guard, with_own_state(),
+             {.tensorboard = options.log.tensorboard, .log_ranks = options.log.per_rank}),
+      run_(model_.run),
+      cursor_(model_, training, options.accumulation),
       forward_(loss, named_parameters(model_.model, model_.optimizers), options.bf16) {
   for (const torch::optim::Optimizer* optimizer : model_.optimizers.list) {
     for (const auto& group : optimizer->param_groups()) {
@@ -74,23 +168,18 @@ TrainingRun::TrainingRun(ModuleRef model, Optimizers optimizers, Communicator& c
     }
   }
   if (options.debug.keep_evidence > 0) {
-    model_.on_refusal = [this](const Verdict& verdict) {
-      if (!verdict.events.empty()) save_evidence(model_, incident_of(verdict), batch_, options_);
+    model_.keep_evidence = [this](const Verdict& verdict) {
+      save_evidence(model_, incident_of(verdict), cursor_.batch, options_);
     };
   }
-  model_.start();
-  journal_.emplace(model_, options.log);
+  run_.start();
+  run_.open_log();
 }
 
 TorchOptions TrainingRun::with_own_state() {
   TorchOptions torch = options_.torch;
   torch.extra_state["trainer.source"] = {
-      .save =
-          [this] {
-            // A resume keeps the rows before its checkpoint, so they must be on disk first.
-            if (journal_) journal_->sync();
-            return cursor_.told;
-          },
+      .save = [this] { return cursor_.told; },
       .load = [this](std::string_view told) { cursor_.told = told; }};
   torch.extra_state["trainer.largest_activation"] = {
       .save = [this] { return monitors_.save(); },
@@ -102,7 +191,7 @@ TrainingSummary TrainingRun::run() {
   std::optional<StopOnSignal> stop_on_signal;
   if (options_.stop_on_signal) stop_on_signal.emplace(model_.engine);
   try {
-    while (!is_done() && summary_.stop == Stop::none) next_batch();
+    for (bool first = true; goes_on() && run_.next_epoch(first); first = false) train_epoch();
     finish();
   } catch (const RankFailure& failure) {
     end_after_failure(failure);
@@ -113,30 +202,16 @@ TrainingSummary TrainingRun::run() {
   return summary_;
 }
 
-void TrainingRun::next_batch() {
-  model_.or_fail_together([&] { cursor_.follow(model_); });
-  if (model_.checkpoints.due()) model_.save_checkpoint();
-  model_.or_fail_together([&] { batch_ = cursor_.draw(model_); });
-  if (batch_.empty()) {
-    end_epoch();
-  } else if (model_.engine.is_excluded(position().batch)) {
-    const Verdict verdict = model_.engine.pass_over();
-    summary_.stop = verdict.stop;
-    summary_.reason = verdict.reason;
-    if (verdict.excluded) write(journal_->row_for(verdict, 0));
-  } else {
-    train_on_batch();
-  }
-}
-
-void TrainingRun::end_epoch() {
-  const bool was_empty = position().batch_in_epoch == 0;
-  const Verdict verdict = model_.engine.end_of_data();
-  if (verdict.stop == Stop::uneven_data) {
-    summary_.stop = verdict.stop;
-    summary_.reason = verdict.reason;
-  } else if (was_empty) {
-    throw InputError(c10::str("the training data has no batch in epoch ", position().epoch - 1));
+void TrainingRun::train_epoch() {
+  const Position start = position();
+  const Verdict& ending = run_.ending();
+  run_.begin_loop();
+  while (!is_done() && ending.stop == Stop::none && run_.next_batch(cursor_)) train_on_batch();
+  if (ending.stop != Stop::end_of_data) {
+    summary_.stop = ending.stop;
+    summary_.reason = ending.reason;
+  } else if (start.batch_in_epoch == 0 && start.batch == position().batch) {
+    throw InputError(c10::str("the training data has no batch in epoch ", start.epoch));
   }
 }
 
@@ -146,13 +221,11 @@ void TrainingRun::pass(DetectAnomaly* probe) {
     probe =
         &detector.emplace(model_.model, AnomalyOptions{.on_finding = options_.debug.on_finding});
   }
-  batch_weight_ = 0;
   try {
-    for (const MicroBatch& micro_batch : batch_) {
+    for (const MicroBatch& micro_batch : cursor_.batch) {
       const Loss loss = forward_(micro_batch, probe);
-      backward(loss, batch_.size());
+      backward(loss, cursor_.batch.size());
       const double weight = loss.weight.value_or(0);
-      batch_weight_ += weight;
       model_.observe("loss", loss.value, weight);
       for (const auto& [name, value] : loss.signals) model_.observe(name, value, weight);
     }
@@ -163,89 +236,62 @@ void TrainingRun::pass(DetectAnomaly* probe) {
 }
 
 void TrainingRun::train_on_batch() {
-  const auto began = std::chrono::steady_clock::now();
   seed_for(model_, SeedUse::pass, position().batch);
-  model_.begin_batch();
-  Verdict verdict;
-  try {
-    verdict = model_.run_and_check(
-        [&](DetectAnomaly* probe) { monitors_.watch(model_, [&] { pass(probe); }); },
-        options_.debug.diagnose && !options_.debug.detect_anomaly);
-  } catch (const TrainingSpikeException& raised) {
-    write(journal_->row_for(raised.verdict(), batch_weight_));
-    model_.engine.meet();
-    throw;
-  }
-  summary_.stop = verdict.stop;
-  if (verdict.stop != Stop::none) summary_.reason = verdict.reason;
-  if (verdict.stop == Stop::uneven_data) return;
-  if (verdict.rollback) {
+  const Verdict verdict = run_.judge(
+      model_.pass_of([&](DetectAnomaly* probe) { monitors_.watch(model_, [&] { pass(probe); }); }),
+      options_.debug.diagnose && !options_.debug.detect_anomaly);
+  if (verdict.rollback || verdict.stop == Stop::uneven_data) {
     monitors_.forget();
-    state_is_good_ = false;
-    model_.or_fail_together([&] { journal_->rewind(position().batch); });
-    state_is_good_ = true;
     return;
   }
 
-  // From here until its row is written, the batch is neither undone nor complete.
-  state_is_good_ = false;
   StepReport step{.step = position().step, .verdict = verdict};
-  model_.or_fail_together([&] { step.learning_rate = step_optimizers(verdict); });
-  LogRow row = journal_->row_for(verdict, batch_weight_);
-  monitors_.finish(model_, row);
-  if (verdict.applied) row.values.emplace_back("lr", step.learning_rate);
-  row.values.emplace_back(
-      "step_time", std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
+  if (verdict.applied) {
+    run_.or_fail_together([&] {
+      set_rates();
+      step.learning_rate = model_.learning_rate().value_or(0) * verdict.lr_scale;
+      run_.apply(verdict, model_.pass_of([&](DetectAnomaly* probe) { pass(probe); }));
+    });
+  }
+  monitors_.finish(model_, verdict.batch);
   const std::int64_t interval = options_.val_check_interval;
   if (verdict.applied && (is_done() || (interval > 0 && step.step % interval == 0))) {
-    validate(&row);
+    try {
+      validate();
+    } catch (const RankFailure&) {
+      complete_batch();
+      throw;
+    }
     step.val_loss = summary_.val_loss;
   }
-  write(row);
-  if (verdict.applied && options_.on_step) model_.or_fail_together([&] { options_.on_step(step); });
+  complete_batch();
+  if (verdict.applied && options_.on_step) run_.or_fail_together([&] { options_.on_step(step); });
 }
 
-// Returns the learning rate that the first parameter group stepped with.
-double TrainingRun::step_optimizers(const Verdict& verdict) {
-  if (!verdict.applied) return 0;
+void TrainingRun::set_rates() {
+  if (!options_.torch.schedulers.empty()) return;
   const double factor =
       options_.schedule ? options_.schedule(position().step - 1, options_.num_train_steps) : 1;
-  std::vector<double> rates;
+  std::size_t index = 0;
   for (torch::optim::Optimizer* optimizer : model_.optimizers.list) {
     for (auto& group : optimizer->param_groups()) {
-      if (options_.torch.schedulers.empty()) {
-        group.options().set_lr(base_rates_.at(rates.size()) * factor);
-      }
-      rates.push_back(group.options().get_lr());
+      group.options().set_lr(base_rates_.at(index++) * factor);
     }
   }
-  model_.apply(verdict);
-  return rates.empty() ? 0 : rates.front() * verdict.lr_scale;
 }
 
-void TrainingRun::validate(LogRow* row) {
+void TrainingRun::validate() {
   if (validation_ == nullptr) return;
-  std::map<std::string, double> means;
-  try {
-    means = run_validation(model_, forward_, *validation_, options_.num_val_steps);
-  } catch (const RankFailure&) {
-    if (row != nullptr) write(*row);
-    throw;
-  }
-  if (row != nullptr) row->values.insert(row->values.end(), means.begin(), means.end());
-  if (const auto loss = means.find("val_loss"); loss != means.end()) {
-    summary_.val_loss = loss->second;
+  for (const auto& [name, mean] :
+       run_validation(model_, forward_, *validation_, options_.num_val_steps)) {
+    run_.log(name, mean);
+    if (name == "val_loss") summary_.val_loss = mean;
   }
 }
 
-// Completes a batch.
-void TrainingRun::write(const LogRow& row) {
-  state_is_good_ = false;
-  model_.or_fail_together([&] {
-    journal_->write(row);
-    cursor_.note_place();
-  });
-  state_is_good_ = true;
+void TrainingRun::complete_batch() {
+  run_.end_batch();
+  run_.or_fail_together([&] { cursor_.complete_batch(); });
 }
 
 void TrainingRun::finish() {
@@ -255,9 +301,9 @@ void TrainingRun::finish() {
     summary_.stop = Stop::none;
     summary_.reason.clear();
     // The run was finished already when it was resumed.
-    if (!summary_.val_loss) validate(nullptr);
+    if (!summary_.val_loss) validate();
   }
-  const bool is_saved = options_.guard.directory.empty() || model_.save_checkpoint();
+  const bool is_saved = options_.guard.directory.empty() || run_.save_checkpoint();
   if (!is_saved && options_.guard.enabled) {
     throw TrainingSpikeException(
         {.batch = position().batch - 1,
@@ -272,23 +318,22 @@ void TrainingRun::end_after_failure(const RankFailure& failure) {
   constexpr std::string_view anomaly = "anomaly";
   std::optional<int> finder;
   try {
-    model_.discard_batch();
+    run_.discard_batch();
     model_.engine.meet();
-    const auto states =
-        model_.communicator.all_gather(!state_is_good_ ? spoilt : (found_anomaly_ ? anomaly : ""));
+    const auto states = model_.communicator.all_gather(
+        !cursor_.is_between_batches() ? spoilt : (found_anomaly_ ? anomaly : ""));
     if (const auto found = std::ranges::find(states, anomaly); found != states.end()) {
       finder = static_cast<int>(found - states.begin());
     }
     if (finder && options_.debug.keep_evidence > 0) {
-      save_evidence(model_, {position().batch, *finder, failure.what()}, batch_, options_);
+      save_evidence(model_, {position().batch, *finder, failure.what()}, cursor_.batch, options_);
     }
     if (std::ranges::count(states, spoilt) == 0 && !options_.guard.directory.empty() &&
-        model_.save_checkpoint()) {
-      report(model_.communicator, options_.guard,
-             c10::str("saved a checkpoint at step ", position().step));
+        run_.save_checkpoint()) {
+      run_.tell(c10::str("saved a checkpoint at step ", position().step));
     }
   } catch (const Error& error) {
-    report(model_.communicator, options_.guard, c10::str("no checkpoint: ", error.what()));
+    run_.tell(c10::str("no checkpoint: ", error.what()));
   }
   if (!finder) throw RankFailure(failure);
   throw TrainingSpikeException(

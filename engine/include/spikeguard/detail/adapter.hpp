@@ -1,25 +1,233 @@
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
+#include <exception>
+#include <filesystem>
 #include <functional>
+#include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
-#include "spikeguard/communicator.hpp"
-#include "spikeguard/options.hpp"
+#include "spikeguard/detail/text.hpp"
+#include "spikeguard/guard.hpp"
 
-namespace spikeguard {
+// All that an adapter for a framework needs, beside the public headers. The engine asks and the
+// adapter does: it implements `Adapter` and `Cursor`, and hands the user's calls to `GuardedRun`.
+namespace spikeguard::detail {
 
+/// One micro-batch's loss, or its value of a signal.
+struct Observation {
+  std::string signal;
+  double value = 0;
+  double weight = 1;
+};
+
+/// An adapter's part of a checkpoint.
+struct SavedState {
+  /// What rank 0 saves for all.
+  std::string shared;
+  /// What each rank saves for itself. After a change of rank count, it gets an old rank's.
+  std::string own;
+  /// Of the job that saved it; the engine sets this.
+  int rank_count = 1;
+};
+
+/// When the random generators were remembered.
+enum class Moment { batch_drawn, pass_begun };
+
+/// A model with its optimizers, as the engine sees it. No call decides anything, and none is
+/// collective unless it says so.
+class Adapter {
+ public:
+  Adapter() = default;
+  Adapter(const Adapter&) = delete;
+  Adapter& operator=(const Adapter&) = delete;
+  virtual ~Adapter() = default;
+
+  /// Collective. Gives every rank the parameters of rank 0, frozen ones too, unless they are
+  /// sharded or a wrapper does so. Throws InputError on all ranks if their models differ.
+  virtual void share_weights() = 0;
+
+  virtual Gradients& gradients() = 0;
+  /// Unscales the gradients, and hands over what was observed since the last call.
+  virtual std::vector<Observation> take_observations() = 0;
+  virtual bool scaler_can_back_off() = 0;
+  /// After a batch that was applied or that overflowed.
+  virtual void update_scaler(bool /*overflow*/) {}
+
+  /// Drops the gradients, and whatever was observed and not taken.
+  virtual void clear_pass() = 0;
+  virtual void remember_buffers() = 0;
+  virtual void restore_buffers() = 0;
+  virtual void remember_generators(Moment moment) = 0;
+  virtual void restore_generators(Moment moment) = 0;
+  /// A batch was refused for its events and undone. The weights are still those that it met.
+  virtual void on_refusal(const Verdict& /*verdict*/) {}
+
+  /// Of the first parameter group, for the log.
+  virtual std::optional<double> learning_rate() = 0;
+  /// Steps the optimizers at `lr_scale` times their rates, then the schedulers. An optimizer that
+  /// needs a closure, as LBFGS does, is given `evaluate`, which returns the loss of all ranks and
+  /// leaves their gradients. It is empty if the batch cannot be run again.
+  virtual void step(double lr_scale, const std::function<double()>& evaluate) = 0;
+
+  /// Both are collective. `save` fails through `GuardedRun::or_fail_together` or on all ranks, and
+  /// `load` on all ranks.
+  virtual SavedState save() = 0;
+  virtual void load(const SavedState& state) = 0;
+
+  /// The words in which the other ranks are told of an error on this one. Empty lets the error
+  /// pass as it is, where they may be waiting in a collective that is not the guard's.
+  virtual std::optional<std::string> failure_text(const std::exception& error) = 0;
+};
+
+/// One rank's data, at the guard's position.
+class Cursor {
+ public:
+  /// `surplus` is a batch that some other rank is already known to lack.
+  enum class Drawn { batch, nothing, surplus };
+
+  Cursor() = default;
+  Cursor(const Cursor&) = delete;
+  Cursor& operator=(const Cursor&) = delete;
+  virtual ~Cursor() = default;
+
+  /// Before each checkpoint and draw: moves to the guard's position, if that has jumped.
+  virtual void follow() {}
+  virtual Drawn draw() = 0;
+  /// The batch that was drawn last is excluded, and the guard has moved past it.
+  virtual void left_out() {}
+};
+
+/// Runs the forward and backward pass of the batch in hand, and observes its loss. If `probed`, it
+/// returns where the first NaN or infinity was born on this rank, or nothing.
+using Pass = std::function<std::string(bool probed)>;
+
+struct RunSettings {
+  /// Steps between checkpoints; 0 for none but those that are asked for.
+  std::int64_t checkpoint_every = 0;
+  int keep_checkpoints = 3;
+  /// Off where the user or a framework keeps the checkpoints: no resume, and no save at a stop.
+  bool owns_checkpoints = true;
+  bool tensorboard = false;
+  /// Log each rank's own values too.
+  bool log_ranks = false;
+};
+
+/// A guard with its checkpoints and logs, which puts all that surrounds a verdict in order:
+///
+///     start
+///     while (next_epoch) { begin_loop; while (next_batch) { judge; apply; end_batch } }
+///
+/// Calls are collective unless they are const or say otherwise. Not thread-safe. The communicator
+/// and the adapter must outlive it.
+class GuardedRun {
+ public:
+  /// Asks nothing of the adapter yet. Throws InputError on every rank for bad options or files.
+  GuardedRun(Communicator& communicator, Adapter& adapter, GuardOptions options,
+             const RunSettings& settings);
+  GuardedRun(const GuardedRun&) = delete;
+  GuardedRun& operator=(const GuardedRun&) = delete;
+  ~GuardedRun();
+
+  Guard& guard() const;
+  /// Makes the ranks' weights equal, resumes if there is a checkpoint, and writes options.json.
+  void start();
+  /// Opens the logs now and not at the first row, to refuse a metrics.csv that is not ours.
+  void open_log();
+
+  /// Ends the last epoch if its loop was left early. False after a requested stop. Local.
+  bool next_epoch(bool first);
+  /// Before the first `next_batch` of a loop, which is over the rest of the present epoch.
+  void begin_loop();
+  /// Saves a checkpoint that is due, and draws until a batch is not excluded. False at the end of
+  /// the epoch, after a rollback into an earlier one, and after a requested stop.
+  bool next_batch(Cursor& cursor);
+  /// Whether a stop was requested and agreed. Only `load_state` takes it back.
+  bool stopped() const;
+  /// The verdict that ended the present loop; its `stop` is `none` if none did.
+  const Verdict& ending() const;
+
+  /// For a loop that draws by itself. One of these follows each draw: `open_batch`, which is
+  /// local and marks what a refusal returns to, or `pass_over`. `begin_batch` chooses.
+  bool begin_batch();
+  void open_batch();
+  Verdict pass_over();
+  bool next_is_excluded() const;
+  /// Whether a batch was opened and has no verdict yet.
+  bool batch_is_open() const;
+  /// Undoes the open batch, if there is one. Local.
+  void discard_batch();
+
+  /// The verdict on what `pass` observes, or on what was observed already. With `may_retry`, a
+  /// pass with a NaN or infinity runs twice. A batch that is not applied has been undone and its
+  /// rollback carried out, also if this throws.
+  Verdict judge(const Pass& pass = {}, bool may_retry = true);
+  /// If the verdict is `applied`, steps and clears the gradients. Local, unless an optimizer asks
+  /// for the pass again.
+  void apply(const Verdict& verdict, const Pass& pass = {});
+  /// Writes the batch's row. Local.
+  void end_batch();
+  /// `judge` and `end_batch`, for a caller that steps by itself.
+  Verdict check();
+  /// All three.
+  Verdict step(const Pass& pass = {});
+  /// Averages the local gradients of a further pass within one step, and returns the mean loss.
+  double average_pass(double loss, double weight = 1);
+
+  /// Adds a column to the next row. Local.
+  void log(std::string name, double value);
+  /// Puts the rows on disk, before a checkpoint that is not the guard's. Local.
+  void sync_log();
+
+  bool checkpoint_due() const;
+  /// Between batches. False, and nothing is saved, if a weight is not finite.
+  bool save_checkpoint();
+  /// Goes on from a `Guard::save` that was kept elsewhere. Local.
+  void load_state(std::string_view state);
+
+  /// Runs work that may fail on this rank alone. If it does, and the adapter has words for it, all
+  /// ranks throw RankFailure.
+  void or_fail_together(const std::function<void()>& work);
+  /// Tells the user, on rank 0 alone.
+  void tell(std::string_view text) const;
+  /// Stores the bytes that `rank` gives, and keeps only the latest `keep` of such files.
+  void save_evidence(std::int64_t batch, int rank, std::string_view bytes, int keep);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// What `save_evidence` stored in a run's folder. Throws InputError if there is none of that batch.
+std::string read_evidence(const std::filesystem::path& directory, std::int64_t batch);
+
+/// Whether any signal or policy names `rollback`.
 bool asks_for_rollback(const GuardOptions& options);
+/// The first event with the verdict's action. There must be one.
+const Event& deciding_event(const Verdict& verdict);
+/// What to multiply gradients by to clip them to `max_norm`; the formula is PyTorch's.
+inline double clip_factor(double norm, double max_norm) {
+  return std::min(1.0, max_norm / (norm + 1e-6));
+}
 
 /// Collective. Runs `work` on every rank. If it throws on any, the first such error is thrown on
 /// all: as InputError if it was one, else as Error.
 void on_every_rank(Communicator& communicator, const std::function<void()>& work);
-
 /// Collective. Runs `work` on rank 0, and returns its result or throws its error on every rank.
 std::string on_rank_zero(Communicator& communicator, const std::function<std::string()>& work);
-
 /// Collective. Throws InputError on every rank, naming the first field in which some rank's JSON
 /// object differs from rank 0's.
 void require_same_options(Communicator& communicator, std::string_view json);
+/// Collective, for a `Communicator::scatter`. The length of each of rank 0's parts, on every rank.
+/// Throws Error on every rank unless there is one part per rank.
+std::vector<std::size_t> share_part_lengths(Communicator& communicator,
+                                            const std::vector<std::string>& parts);
+/// Tells the user, once for the whole job.
+void report(const Communicator& communicator, const GuardOptions& options, std::string_view text);
 
-}  // namespace spikeguard
+}  // namespace spikeguard::detail

@@ -10,7 +10,7 @@
 
 namespace spikeguard {
 
-/// Any number of ranks in one thread, through the scoring, ballot and policy of the live guard.
+/// Any number of ranks in one thread, through the same sequence as the live guard.
 /// It has no checkpoints and writes nothing. `replay` and the rank-count benchmark run on it.
 class SimulatedJob {
  public:

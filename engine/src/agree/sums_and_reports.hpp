@@ -1,0 +1,110 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "spikeguard/detector.hpp"
+
+// What the ranks exchange about a batch: sums always, and reports when the sums ask for them.
+namespace spikeguard {
+
+/// The collective call of the guard that a rank is in.
+enum class Call { check, pass_over, end_of_data, meet, fail, leave };
+
+/// The few doubles of the one all-reduce. Each is a sum, so that any backend can carry it.
+class StepSums {
+ public:
+  explicit StepSums(std::size_t signals) : sums_(first_signal_slot + 2 * signals) {}
+
+  std::span<double> values() { return sums_; }
+  void clear() { std::ranges::fill(sums_, 0.0); }
+
+  /// Says where this rank is. The number is small enough for exact sums of its square.
+  void add_place(Call call, std::int64_t batch) {
+    const auto place = static_cast<double>(batch % 4096 * 8 + static_cast<int>(call));
+    sums_[place_slot] += place;
+    sums_[place_squared_slot] += place * place;
+  }
+  /// Whether all ranks are at one place, which is when the variance of their numbers is zero.
+  bool in_step(int ranks) const {
+    const double mean = std::floor(sums_[place_slot] / ranks);
+    return mean * ranks == sums_[place_slot] && mean * mean * ranks == sums_[place_squared_slot];
+  }
+
+  /// This rank has more to say than the sums can carry.
+  void ask_for_reports() { sums_[reports_slot] += 1; }
+  bool reports_wanted() const { return sums_[reports_slot] != 0; }
+
+  void add(std::size_t signal, double value, double weight) {
+    sums_[first_signal_slot + 2 * signal] += value * weight;
+    sums_[first_signal_slot + 2 * signal + 1] += weight;
+  }
+  std::optional<double> mean(std::size_t signal) const {
+    const double weight = sums_[first_signal_slot + 2 * signal + 1];
+    if (weight == 0) return std::nullopt;
+    return sums_[first_signal_slot + 2 * signal] / weight;
+  }
+
+  /// Adds the norm of a part of the gradients that are already averaged.
+  void add_averaged_norm(double norm) {
+    const bool huge = norm > std::sqrt(huge_unit);
+    const double scaled = huge ? norm / huge_unit : norm;
+    sums_[huge ? huge_squares_slot : squares_slot] += scaled * scaled;
+    sums_[averaged_parts_slot] += 1;
+  }
+  std::optional<double> averaged_norm() const {
+    if (sums_[averaged_parts_slot] == 0) return std::nullopt;
+    return std::hypot(std::sqrt(sums_[squares_slot]),
+                      std::sqrt(sums_[huge_squares_slot]) * huge_unit);
+  }
+
+ private:
+  enum Slot : std::size_t {
+    place_slot,
+    place_squared_slot,
+    reports_slot,
+    averaged_parts_slot,
+    squares_slot,
+    huge_squares_slot,
+    first_signal_slot,
+  };
+  // A norm whose square might overflow travels in these units.
+  static constexpr double huge_unit = 0x1p600;
+
+  std::vector<double> sums_;
+};
+
+/// A rank's own value that is an event, or is not finite and was let pass.
+struct Flag {
+  std::size_t signal = 0;
+  double value = 0;
+  Judgement judgement;
+  std::optional<int> micro_batch;
+};
+
+/// What one rank tells the others when the sums show that something is up.
+struct RankReport {
+  int rank = 0;
+  std::string host;
+  Call call = Call::check;
+  std::int64_t batch = 0;
+  bool wants_stop = false;
+  std::string failure;
+
+  std::vector<Flag> flags;
+  std::string origin;
+  /// The first parameter with a non-finite gradient, and the first with a non-finite value.
+  std::string non_finite_gradient;
+  std::optional<std::string> non_finite_weight;
+  /// The parameters that hold most of this rank's gradient norm, and that norm.
+  std::string largest_gradients;
+  double gradient_norm = 0;
+};
+
+}  // namespace spikeguard

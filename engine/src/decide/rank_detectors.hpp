@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "agree/sums_and_reports.hpp"
+#include "detector/signal_scorer.hpp"
+#include "spikeguard/detail/options.hpp"
+#include "spikeguard/detail/record.hpp"
+#include "spikeguard/guard.hpp"
+
+namespace spikeguard {
+
+/// The all-rank value of a signal in this batch. It is the same on every rank.
+struct MeanScore {
+  std::optional<double> value;
+  Judgement judgement;
+};
+
+/// One rank's detectors, and the values of the batch in hand. It scores, and decides nothing.
+///
+/// A batch goes: `observe`, `judge_values`, the all-reduce, `judge_means`, `read_reports` if there
+/// are any, at most one `learn`, `forget`. None of them allocates for a healthy batch.
+class RankDetectors {
+ public:
+  /// With `judging` off, values are only averaged.
+  RankDetectors(const std::vector<Signal>& signals, int rank, int ranks, bool judging);
+
+  std::optional<std::size_t> find(std::string_view name) const;
+  /// Throws InputError for a weight that is negative or not finite.
+  void observe(std::size_t signal, double value, double weight);
+  /// Whether values were observed, all with weight 0.
+  bool is_weightless(std::size_t signal) const;
+
+  /// Judges this rank's values and adds them to the sums.
+  void judge_values(StepSums& sums);
+  const std::vector<Flag>& flags() const { return flags_; }
+  /// Judges the all-rank values, and returns whether any is an event.
+  bool judge_means(const StepSums& sums);
+  /// Judges this all-rank value in place of the sums'.
+  void set_mean(std::size_t signal, std::optional<double> mean);
+  void read_reports(std::span<const RankReport> reports);
+  std::span<const MeanScore> means() const { return means_; }
+
+  /// After a batch that was applied.
+  void learn();
+  /// After one that was skipped, live or on record: only the line's values are learnt.
+  void learn(const SkipLine& line);
+  /// Makes the readings those of a batch that was left out: the line's values, if it has one.
+  void recall(const SkipLine* line);
+  void forget();
+
+  std::span<const Reading> readings() const { return readings_; }
+
+  Json save() const;
+  /// Signals that the state does not have start afresh. Throws InputError.
+  void load(const Fields& state, bool with_own);
+
+ private:
+  struct Observed {
+    double weighted_sum = 0;
+    double weight = 0;
+    int count = 0;
+    std::optional<double> non_finite;
+    int non_finite_at = 0;
+    bool non_finite_anywhere = false;
+
+    std::optional<double> value() const;
+  };
+  struct Watched {
+    DetectorOptions options;
+    SignalScorer scorer;
+    Observed observed;
+  };
+
+  Judgement judge_own(std::size_t signal, double value) const;
+  bool is_mine(const SkipLine& line, const FlaggedValue& flag) const;
+
+  int rank_;
+  int ranks_;
+  bool judging_;
+  std::vector<Watched> watched_;
+  std::vector<MeanScore> means_;
+  std::vector<Reading> readings_;
+  std::vector<Flag> flags_;
+};
+
+}  // namespace spikeguard

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <limits>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "decide/events.hpp"
+#include "decide/policy.hpp"
+
+namespace spikeguard {
+
+inline constexpr double not_measured = std::numeric_limits<double>::quiet_NaN();
+
+/// A verdict that applies nothing and has measured nothing.
+inline Verdict blank_verdict(std::int64_t batch) {
+  return {.batch = batch, .loss = not_measured, .grad_norm = not_measured};
+}
+
+/// What the sequence decides for: one rank of a live run, or all ranks of a simulated one. All
+/// input and output lies behind it.
+class Job {
+ public:
+  Job() = default;
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  virtual ~Job() = default;
+
+  /// Of the ranks in this process. They have judged the batch, and read the reports.
+  virtual std::span<RankDetectors> detectors() = 0;
+  virtual History history() const = 0;
+  /// Makes the gradients ready to step on. Returns the parameter whose average overflowed, if any.
+  virtual std::optional<std::string> prepare_gradients(Verdict& verdict) = 0;
+  virtual void record(std::span<const ExclusionLine> lines) = 0;
+};
+
+/// From a batch's scores to its verdict: events, action, gradients, budget, record, learning. The
+/// guard, `replay`, `tune` and the simulation of many ranks all run this. The options must outlive
+/// it.
+class Sequence {
+ public:
+  Sequence(const GuardOptions& options, int ranks)
+      : policy(options), options_(options), signals_(signals_of(options)), ranks_(ranks) {}
+
+  const std::vector<Signal>& signals() const { return signals_; }
+  /// A raise is only reported, in `Verdict::action`.
+  Verdict decide(Job& job, const Position& position, std::span<const RankReport> reports,
+                 const Attempt& attempt = {});
+  /// The batch that was to be run again will not be.
+  void forget_retry() { first_attempt_.clear(); }
+
+  Policy policy;
+
+ private:
+  void add_overflowed_average(const Job& job, Verdict& verdict, std::string parameter) const;
+  void refuse(Job& job, const Position& position, const Verdict& verdict,
+              const BatchScores& scores) const;
+
+  const GuardOptions& options_;
+  std::vector<Signal> signals_;
+  int ranks_;
+  // The events that asked for a retry, until the second check of that batch.
+  std::vector<Event> first_attempt_;
+};
+
+}  // namespace spikeguard

@@ -1,0 +1,397 @@
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "guard/guard_internals.hpp"
+#include "record/batch_log.hpp"
+#include "recovery/checkpoints.hpp"
+#include "spikeguard/detail/adapter.hpp"
+
+namespace spikeguard::detail {
+
+struct GuardedRun::State {
+  State(Communicator& given_communicator, Adapter& given_adapter, GuardOptions options,
+        const RunSettings& given_settings)
+      : communicator(given_communicator),
+        adapter(given_adapter),
+        settings(given_settings),
+        guard(communicator, std::move(options)),
+        checkpoints(guard, communicator, settings.checkpoint_every, settings.keep_checkpoints),
+        log(guard, communicator, settings.tensorboard, settings.log_ranks) {}
+
+  Verdict check_observed(GuardedRun& run, Attempt attempt);
+  Verdict run_and_check(GuardedRun& run, const Pass& pass, bool may_retry);
+  std::string origin_for_all(const std::string& own);
+  void undo();
+  void carry_out(const Verdict& verdict);
+  void roll_back(const Rollback& rollback);
+  void load(const SavedState& saved);
+  void note_ending(const Verdict& verdict);
+  void note_rate(const Verdict& verdict);
+
+  Communicator& communicator;
+  Adapter& adapter;
+  const RunSettings settings;
+  Guard guard;
+  Checkpoints checkpoints;
+  BatchLog log;
+
+  // The epochs that `next_epoch` and `begin_loop` last stood at.
+  std::optional<std::int64_t> counted_epoch;
+  std::optional<std::int64_t> loop_epoch;
+  Verdict ending;
+  bool stopped = false;
+  bool saves_at_stop = false;
+  bool stop_is_saved = false;
+  // What the last rollback loaded, until the run goes on from there.
+  std::optional<SavedState> rolled_back;
+
+  bool batch_is_open = false;
+  // A batch that is not opened returns to the buffers as the batch before it left them.
+  bool buffers_to_remember = false;
+  double loss_weight = 0;
+};
+
+GuardedRun::GuardedRun(Communicator& communicator, Adapter& adapter, GuardOptions options,
+                       const RunSettings& settings)
+    : state_(std::make_unique<State>(communicator, adapter, std::move(options), settings)) {}
+
+GuardedRun::~GuardedRun() = default;
+
+Guard& GuardedRun::guard() const { return state_->guard; }
+
+void GuardedRun::start() {
+  State& run = *state_;
+  run.adapter.share_weights();
+  run.adapter.remember_buffers();
+  if (run.settings.owns_checkpoints) {
+    // Only rank 0's directory counts.
+    const std::string directory = run.communicator.broadcast(run.guard.options().directory);
+    run.saves_at_stop = !directory.empty();
+    if (const auto saved = run.checkpoints.resume()) run.load(*saved);
+  }
+  run.log.start();
+}
+
+void GuardedRun::open_log() { state_->log.open(); }
+
+// Drawing batches
+
+bool GuardedRun::next_epoch(bool first) {
+  State& run = *state_;
+  if (run.stopped) return false;
+  const Position& position = run.guard.position();
+  if (!first && position.epoch == run.counted_epoch && !run.rolled_back) run.guard.end_epoch();
+  run.counted_epoch = position.epoch;
+  return true;
+}
+
+void GuardedRun::begin_loop() {
+  State& run = *state_;
+  // Undoes what the caller did at the end of the epoch that the rollback abandoned.
+  if (run.rolled_back) run.load(*run.rolled_back);
+  run.loop_epoch = run.guard.position().epoch;
+  run.ending = {};
+  run.batch_is_open = false;
+}
+
+bool GuardedRun::next_batch(Cursor& cursor) {
+  State& run = *state_;
+  while (!run.stopped && run.guard.position().epoch == run.loop_epoch) {
+    run.rolled_back.reset();
+    or_fail_together([&] { cursor.follow(); });
+    if (run.checkpoints.due()) save_checkpoint();
+    Cursor::Drawn drawn = Cursor::Drawn::nothing;
+    or_fail_together([&] { drawn = cursor.draw(); });
+    if (drawn != Cursor::Drawn::batch) {
+      // The others hear a rank that checks, and so learn that it had more.
+      run.note_ending(drawn == Cursor::Drawn::surplus ? run.guard.check()
+                                                      : run.guard.end_of_data());
+    } else if (begin_batch()) {
+      return true;
+    } else if (run.ending.stop != Stop::uneven_data) {
+      or_fail_together([&] { cursor.left_out(); });
+    }
+  }
+  run.loop_epoch.reset();
+  run.adapter.remember_buffers();
+  run.log.catch_up();
+  if (run.stopped && run.saves_at_stop && !std::exchange(run.stop_is_saved, true)) {
+    save_checkpoint();
+  }
+  return false;
+}
+
+bool GuardedRun::stopped() const { return state_->stopped; }
+
+const Verdict& GuardedRun::ending() const { return state_->ending; }
+
+void GuardedRun::State::note_ending(const Verdict& verdict) {
+  if (verdict.stop != Stop::none) ending = verdict;
+  stopped = stopped || verdict.stop == Stop::requested;
+}
+
+bool GuardedRun::begin_batch() {
+  if (next_is_excluded()) {
+    pass_over();
+    return false;
+  }
+  open_batch();
+  return true;
+}
+
+void GuardedRun::open_batch() {
+  State& run = *state_;
+  run.adapter.remember_buffers();
+  run.adapter.remember_generators(Moment::batch_drawn);
+  run.batch_is_open = true;
+}
+
+Verdict GuardedRun::pass_over() {
+  State& run = *state_;
+  run.batch_is_open = false;
+  run.rolled_back.reset();
+  Verdict verdict = run.guard.pass_over();
+  run.note_ending(verdict);
+  run.log.begin_row(verdict, 0);
+  run.log.end_row();
+  return verdict;
+}
+
+bool GuardedRun::next_is_excluded() const { return guard().is_excluded(guard().position().batch); }
+
+bool GuardedRun::batch_is_open() const { return state_->batch_is_open; }
+
+void GuardedRun::discard_batch() {
+  if (state_->batch_is_open) state_->undo();
+  state_->batch_is_open = false;
+}
+
+// The verdict, and what follows it
+
+Verdict GuardedRun::judge(const Pass& pass, bool may_retry) {
+  State& run = *state_;
+  run.rolled_back.reset();
+  Verdict verdict;
+  try {
+    verdict = pass ? run.run_and_check(*this, pass, may_retry) : run.check_observed(*this, {});
+  } catch (const TrainingSpikeException& raised) {
+    run.carry_out(raised.verdict());
+    end_batch();
+    // A launcher ends all ranks when the first one exits, which must not cut off rank 0's row.
+    run.guard.meet();
+    throw;
+  } catch (...) {
+    GuardInternals::forget_batch(run.guard);
+    run.undo();
+    run.batch_is_open = false;
+    throw;
+  }
+  run.carry_out(verdict);
+  return verdict;
+}
+
+Verdict GuardedRun::State::run_and_check(GuardedRun& run, const Pass& pass, bool may_retry) {
+  // The second attempt must meet the same dropout masks, whatever was drawn since the batch.
+  if (may_retry) adapter.remember_generators(Moment::pass_begun);
+  run.or_fail_together([&] { pass(false); });
+  Verdict verdict = check_observed(run, {.can_retry = may_retry});
+  if (!verdict.retry) return verdict;
+
+  undo();
+  adapter.restore_generators(Moment::pass_begun);
+  std::string origin;
+  run.or_fail_together([&] { origin = pass(true); });
+  return check_observed(run, {.origin = origin_for_all(origin)});
+}
+
+// Gradients that are averaged in the backward pass spread a NaN to all ranks, and only the rank
+// that made it saw it being born.
+std::string GuardedRun::State::origin_for_all(const std::string& own) {
+  if (adapter.gradients().has(Placement::local)) return own;
+  guard.meet();
+  const std::vector<std::string> origins = communicator.all_gather(own);
+  const auto found = std::ranges::find_if_not(origins, &std::string::empty);
+  if (found == origins.end() || std::ranges::none_of(origins, &std::string::empty)) return own;
+  return fmt::format("{}, on rank {}", *found, found - origins.begin());
+}
+
+Verdict GuardedRun::State::check_observed(GuardedRun& run, Attempt attempt) {
+  run.or_fail_together([&] {
+    loss_weight = 0;
+    for (const Observation& each : adapter.take_observations()) {
+      guard.observe(each.signal, each.value, each.weight);
+      if (each.signal == "loss") loss_weight += each.weight;
+    }
+  });
+  attempt.gradients = &adapter.gradients();
+  attempt.scaler_can_back_off = adapter.scaler_can_back_off();
+  return guard.check(attempt);
+}
+
+void GuardedRun::State::undo() {
+  adapter.clear_pass();
+  adapter.restore_buffers();
+  if (batch_is_open) adapter.restore_generators(Moment::batch_drawn);
+}
+
+// The guard has put a refusal on record by now.
+void GuardedRun::State::carry_out(const Verdict& verdict) {
+  note_ending(verdict);
+  // An unguarded run keeps what an overflowed batch did, and a healthy run must equal it.
+  if (verdict.applied || verdict.overflow) {
+    adapter.update_scaler(verdict.overflow);
+    if (verdict.overflow) adapter.clear_pass();
+    buffers_to_remember = !batch_is_open;
+  } else {
+    undo();
+  }
+  batch_is_open = false;
+  if (!verdict.applied && !verdict.events.empty()) adapter.on_refusal(verdict);
+  if (verdict.rollback) {
+    roll_back(*verdict.rollback);
+  } else {
+    log.begin_row(verdict, loss_weight);
+  }
+}
+
+void GuardedRun::State::roll_back(const Rollback& rollback) {
+  load(rolled_back.emplace(checkpoints.roll_back(rollback)));
+  log.cut_back();
+  const std::int64_t epoch = guard.position().epoch;
+  if (!loop_epoch || loop_epoch == epoch || counted_epoch) return;
+  report(communicator, guard.options(),
+         fmt::format("the rollback returned to epoch {}, so the present loop over batches ends; "
+                     "guard.epochs(count) follows that, and a plain count of epochs does not",
+                     epoch));
+}
+
+void GuardedRun::State::load(const SavedState& saved) {
+  adapter.load(saved);
+  adapter.clear_pass();
+  adapter.remember_buffers();
+}
+
+void GuardedRun::State::note_rate(const Verdict& verdict) {
+  if (!verdict.applied || !log.has_row()) return;
+  if (const auto rate = adapter.learning_rate()) log.set_rate(*rate * verdict.lr_scale);
+}
+
+void GuardedRun::apply(const Verdict& verdict, const Pass& pass) {
+  if (!verdict.applied) return;
+  State& run = *state_;
+  run.note_rate(verdict);
+  bool is_first = true;
+  const auto evaluate = [&] {
+    // The first evaluation is the pass that was judged.
+    if (std::exchange(is_first, false)) return verdict.loss;
+    double sum = 0;
+    double weight = 0;
+    or_fail_together([&] {
+      run.adapter.clear_pass();
+      pass(false);
+      for (const Observation& each : run.adapter.take_observations()) {
+        if (each.signal != "loss" || each.weight == 0) continue;
+        sum += each.value * each.weight;
+        weight += each.weight;
+      }
+    });
+    return average_pass(weight > 0 ? sum / weight : 0, weight);
+  };
+  run.adapter.step(verdict.lr_scale, pass ? std::function<double()>(evaluate) : nullptr);
+  run.adapter.clear_pass();
+  run.log.stop_clock();
+}
+
+double GuardedRun::average_pass(double loss, double weight) {
+  State& run = *state_;
+  if (run.communicator.size() == 1) return loss;
+  run.guard.meet();
+  Gradients& gradients = run.adapter.gradients();
+  if (gradients.has(Placement::local)) gradients.average();
+  std::array sums{loss * weight, weight};
+  run.communicator.sum(sums);
+  return sums[0] / sums[1];
+}
+
+void GuardedRun::end_batch() {
+  if (std::exchange(state_->buffers_to_remember, false)) state_->adapter.remember_buffers();
+  state_->log.end_row();
+}
+
+Verdict GuardedRun::check() {
+  Verdict verdict = judge();
+  state_->note_rate(verdict);
+  end_batch();
+  return verdict;
+}
+
+Verdict GuardedRun::step(const Pass& pass) {
+  Verdict verdict = judge(pass);
+  apply(verdict, pass);
+  end_batch();
+  return verdict;
+}
+
+// Logs and checkpoints
+
+void GuardedRun::log(std::string name, double value) { state_->log.add(std::move(name), value); }
+
+void GuardedRun::sync_log() { state_->log.sync(); }
+
+bool GuardedRun::checkpoint_due() const { return state_->checkpoints.due(); }
+
+bool GuardedRun::save_checkpoint() {
+  State& run = *state_;
+  bool is_finite = false;
+  or_fail_together([&] {
+    if (run.batch_is_open) throw InputError("a checkpoint can only be saved between batches");
+    is_finite = !run.adapter.gradients().non_finite_weight();
+  });
+  run.guard.meet();
+  const SavedState saved = run.adapter.save();
+  // A resume keeps the rows before its checkpoint, so they must be on disk first.
+  run.log.sync();
+  return run.checkpoints.save(saved.shared, saved.own, is_finite);
+}
+
+void GuardedRun::load_state(std::string_view state) {
+  State& run = *state_;
+  run.guard.load(state);
+  run.stopped = run.stop_is_saved = false;
+  run.rolled_back.reset();
+  run.adapter.remember_buffers();
+  run.log.follow();
+}
+
+void GuardedRun::save_evidence(std::int64_t batch, int rank, std::string_view bytes, int keep) {
+  guard().meet();
+  const std::vector<std::string> gathered = state_->communicator.gather(bytes);
+  on_rank_zero(state_->communicator, [&] {
+    const auto file = write_evidence(guard().options().directory, batch, gathered[rank], keep);
+    tell("the evidence is in " + printable(file.string()));
+    return std::string();
+  });
+}
+
+void GuardedRun::or_fail_together(const std::function<void()>& work) {
+  std::optional<std::string> failure;
+  try {
+    work();
+    return;
+  } catch (const RankFailure&) {
+    throw;
+  } catch (const std::exception& error) {
+    failure = state_->adapter.failure_text(error);
+    if (!failure) throw;
+  }
+  guard().fail(*failure);
+}
+
+void GuardedRun::tell(std::string_view text) const {
+  report(state_->communicator, guard().options(), text);
+}
+
+}  // namespace spikeguard::detail

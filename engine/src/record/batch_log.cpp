@@ -1,0 +1,210 @@
+#include "record/batch_log.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include <fmt/format.h>
+
+#include "decide/wording.hpp"
+#include "spikeguard/detail/adapter.hpp"
+#include "spikeguard/detail/options.hpp"
+
+namespace spikeguard {
+namespace {
+
+// A try after a failure reads the whole file, so tries become rarer.
+constexpr int longest_pause = 256;
+// A few tens of megabytes.
+constexpr std::size_t most_waiting_rows = 50'000;
+
+bool is_options_file(const std::filesystem::path& file) {
+  try {
+    GuardOptions().load(file);
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+BatchLog::BatchLog(Guard& guard, Communicator& communicator, bool tensorboard, bool per_rank,
+                   Files& files)
+    : guard_(guard),
+      communicator_(communicator),
+      tensorboard_(tensorboard),
+      per_rank_(per_rank),
+      files_(files) {
+  const std::filesystem::path& directory = guard.options().directory;
+  // The program may change its working folder before the logs are opened.
+  if (communicator.rank() == 0 && !directory.empty()) directory_ = absolute(directory);
+}
+
+BatchLog::~BatchLog() {
+  try {
+    write_waiting();
+  } catch (const std::exception&) {
+    // The user was told when the first of these rows failed.
+    return;
+  }
+}
+
+void BatchLog::start() {
+  detail::on_rank_zero(communicator_, [&] {
+    if (directory_.empty()) return std::string();
+    const GuardOptions& options = guard_.options();
+    const std::filesystem::path file = directory_ / "options.json";
+    const std::string text = options_file_text(options);
+    if (is_regular_file(file) && files_.read(file) != text) {
+      if (!is_options_file(file)) {
+        detail::report(communicator_, options,
+                       fmt::format("{} is not an options file of this spikeguard, so it is left as "
+                                   "it is; move it away before you replay or tune this run",
+                                   printable(file.string())));
+        return std::string();
+      }
+      detail::report(communicator_, options,
+                     "the guard's options differ from those of the last start; the new ones apply");
+    }
+    files_.replace(file, text);
+    return std::string();
+  });
+  clock_ = Clock::now();
+}
+
+void BatchLog::open() {
+  detail::on_rank_zero(communicator_, [&] {
+    try {
+      if (!directory_.empty())
+        log_.emplace(directory_, guard_.position().batch, tensorboard_, files_);
+    } catch (const InputError&) {
+      throw;
+    } catch (const Error&) {
+      // The first row meets the same fault, and reports it.
+      log_.reset();
+    }
+    return std::string();
+  });
+}
+
+void BatchLog::begin_row(const Verdict& verdict, double own_weight) {
+  // A row is still open if the optimizer threw, and the caller went on.
+  if (row_) end_row();
+  if (verdict.stop == Stop::uneven_data) return;
+  if (!directory_.empty()) {
+    row_ = {.batch = verdict.batch, .events = events_in_short(verdict)};
+    if (verdict.applied) row_->step = guard_.position().step;
+    auto& values = row_->values;
+    for (const Reading& reading : guard_.readings()) {
+      if (reading.value) values.emplace_back(reading.signal, *reading.value);
+      if (reading.expected) values.emplace_back(reading.signal + "_expected", *reading.expected);
+      if (reading.limit) values.emplace_back(reading.signal + "_limit", *reading.limit);
+    }
+    if (!std::isnan(verdict.grad_norm)) values.emplace_back("avg_grad_norm", verdict.grad_norm);
+    if (verdict.excluded) clock_.reset();
+  }
+  if (per_rank_) add_ranks(own_weight);
+}
+
+void BatchLog::add_ranks(double own_weight) {
+  const auto readings = guard_.readings();
+  // The weight, then for each signal whether it has a value, and that value.
+  std::vector<double> values{own_weight};
+  for (const Reading& reading : readings) {
+    values.insert(values.end(), {reading.own_value ? 1.0 : 0.0, reading.own_value.value_or(0)});
+  }
+  const std::size_t size = values.size() * sizeof(double);
+  guard_.meet();
+  const auto ranks = communicator_.gather({reinterpret_cast<const char*>(values.data()), size});
+  for (std::size_t rank = 0; row_ && rank < ranks.size(); ++rank) {
+    std::memcpy(values.data(), ranks[rank].data(), size);
+    const std::string suffix = fmt::format("/rank{}", rank);
+    for (std::size_t i = 0; i < readings.size(); ++i) {
+      if (values[1 + (2 * i)] == 0) continue;
+      row_->values.emplace_back(readings[i].signal + suffix, values[2 + (2 * i)]);
+    }
+    if (values[0] > 0) row_->values.emplace_back("weight" + suffix, values[0]);
+  }
+}
+
+void BatchLog::stop_clock() {
+  if (!row_ || !clock_) return;
+  row_->values.emplace_back("step_time",
+                            std::chrono::duration<double>(Clock::now() - *clock_).count());
+  clock_.reset();
+}
+
+void BatchLog::add(std::string name, double value) {
+  if (!directory_.empty()) added_.emplace_back(std::move(name), value);
+}
+
+void BatchLog::end_row() {
+  if (!row_) return;
+  stop_clock();
+  const auto own_count = std::ssize(row_->values);
+  for (auto& value : added_) {
+    const std::span own(row_->values.begin(), own_count);
+    const auto is_named_alike = [&](const auto& each) { return each.first == value.first; };
+    if (std::ranges::none_of(own, is_named_alike)) row_->values.push_back(std::move(value));
+  }
+  added_.clear();
+  if (waiting_.size() < most_waiting_rows) waiting_.push_back(std::move(*row_));
+  row_.reset();
+  if (pause_ == 0 || --rows_to_next_try_ == 0) catch_up();
+  clock_ = Clock::now();
+}
+
+void BatchLog::follow() {
+  const std::int64_t batch = guard_.position().batch;
+  std::erase_if(waiting_, [&](const LogRow& row) { return row.batch >= batch; });
+  row_.reset();
+  log_.reset();
+}
+
+void BatchLog::cut_back() {
+  follow();
+  added_.clear();
+  if (directory_.empty() || !waiting_.empty()) return;
+  attempt([&] { log_.emplace(directory_, guard_.position().batch, tensorboard_, files_); });
+}
+
+void BatchLog::catch_up() {
+  if (!waiting_.empty()) attempt([&] { write_waiting(); });
+}
+
+void BatchLog::sync() {
+  if (!log_ && waiting_.empty()) return;
+  attempt([&] {
+    write_waiting();
+    log_->sync();
+  });
+}
+
+void BatchLog::write_waiting() {
+  for (; !waiting_.empty(); waiting_.pop_front()) {
+    if (!log_) log_.emplace(directory_, waiting_.front().batch, tensorboard_, files_);
+    log_->write(waiting_.front());
+  }
+}
+
+void BatchLog::attempt(const std::function<void()>& work) {
+  const auto tell = [&](std::string_view text) {
+    detail::report(communicator_, guard_.options(), text);
+  };
+  try {
+    work();
+  } catch (const Error& error) {
+    if (pause_ == 0) {
+      tell(
+          fmt::format("no more metrics are logged for now: {}. Training goes on, and the rows "
+                      "are kept and tried again",
+                      error.what()));
+    }
+    rows_to_next_try_ = pause_ = std::clamp(2 * pause_, 1, longest_pause);
+    return;
+  }
+  if (std::exchange(pause_, 0) > 0) tell("metrics are logged again");
+}
+
+}  // namespace spikeguard

@@ -1,0 +1,284 @@
+"""The PyTorch adapter: does to a model and its optimizers what the engine asks.
+
+`Guard`, the Lightning callback and the Transformers mixin hand their calls to its `run`. They
+differ only in who draws the data and who steps the optimizer.
+"""
+
+from __future__ import annotations
+
+import inspect
+import json
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .. import _engine
+from .._errors import Error, InputError
+from .._options import engine_options, require_count
+from .._verdict import Position
+from .averaging import start_equal
+from .communicators import Communicator
+from .data import Cursor
+from .gradients import Gradients, Placement
+from .modules import unwrapped
+from .scaler import LossScaler
+from .snapshot import Buffers, Generators, from_bytes, to_bytes
+
+Number = Tensor | SupportsFloat
+
+# A notebook cell that is run again makes its new guard while the old one still holds the lock.
+_by_directory: weakref.WeakValueDictionary[Path, GuardedModel] = weakref.WeakValueDictionary()
+
+
+class GuardedModel:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        communicator: Communicator,
+        options: Mapping[str, Any],
+        *,
+        schedulers: Sequence[LRScheduler] = (),
+        scaler: GradScaler | None = None,
+        placement: Placement | None = None,
+        checkpoint_every: int = 0,
+        keep_checkpoints: int = 3,
+        framework: str | None = None,
+    ) -> None:
+        """Collective. A `framework` averages the gradients and keeps the checkpoints itself."""
+
+        def check_arguments() -> tuple[_engine.GuardOptions, Gradients]:
+            require_count("checkpoint_every", checkpoint_every, 0)
+            require_count("keep_checkpoints", keep_checkpoints, 1)
+            checked = engine_options(options)
+            if checked.asks_for_rollback() and not checkpoint_every:
+                raise InputError(
+                    f"rollback cannot be done inside {framework}; use raise, with lookback"
+                    if framework
+                    else "rollback needs checkpoint_every and directory"
+                )
+            otherwise: Placement = "replicated" if framework else "local"
+            return checked, Gradients(model, optimizers, communicator, placement, otherwise)
+
+        checked, self.gradients = communicator.together(check_arguments)
+        self.communicator, self.optimizers = communicator, optimizers
+        self.signals = checked.signals()
+        self.buffers, self.generators = Buffers(model), Generators(model)
+        self.scaler = LossScaler(scaler, optimizers) if scaler and scaler.is_enabled() else None
+        self.cursor = Cursor(self.generators, communicator.size)
+        self.needs_closure = any(map(_needs_closure, optimizers))
+        self._model, self._schedulers = model, schedulers
+        self._observed: list[tuple[str, Number, Number]] = []
+        self._random_states: dict[int, dict[str, Any]] = {}
+        self._is_stepping = self._was_stopped = False
+        self._hooks = ExitStack()
+
+        directory = Path(options["directory"]).resolve() if options.get("directory") else None
+        if directory is not None and directory in _by_directory:
+            _by_directory[directory].close()
+        backend = communicator if communicator.size > 1 else None
+        tensorboard = bool(options.get("tensorboard"))
+        self._run: _engine.GuardedRun | None = _engine.GuardedRun(
+            backend, self, checked, checkpoint_every, keep_checkpoints, tensorboard
+        )
+        if directory is not None:
+            _by_directory[directory] = self
+        self._run.start()
+        if communicator.size > 1 and not framework and not self.gradients.has("sharded"):
+            for optimizer in optimizers:
+                if hasattr(optimizer, "_optimizer_step_pre_hooks"):
+                    hook = partial(_average_closure, weakref.ref(self))
+                    self._hooks.enter_context(optimizer.register_step_pre_hook(hook))
+
+    @property
+    def run(self) -> _engine.GuardedRun:
+        if self._run is None:
+            raise Error("this guard was closed, or a newer one has taken over its directory")
+        return self._run
+
+    @property
+    def is_closed(self) -> bool:
+        return self._run is None
+
+    @property
+    def stopped(self) -> bool:
+        return self._was_stopped if self._run is None else self._run.stopped()
+
+    @property
+    def position(self) -> Position:
+        return Position(*self.run.position())
+
+    def close(self) -> None:
+        self._was_stopped, self._run = self.stopped, None
+        self._hooks.close()
+
+    def observe(self, signal: str, value: Number, weight: Number = 1.0) -> None:
+        """Tensors are not read until the check, which waits for the device once."""
+        if signal != "loss" and signal not in self.signals:
+            raise InputError(f"the signal {signal!r} is not named in the option signals")
+        self._observed.append((signal, _scalar(signal, value), _scalar("weight", weight)))
+
+    @contextmanager
+    def stepping(self, lr_scale: float) -> Iterator[None]:
+        """Around the optimizer step: the scaler stays out of it, and a rollback's cut applies."""
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        with ExitStack() as undo:
+            if self.scaler is not None:
+                undo.enter_context(self.scaler.switched_off())
+            for group in groups if lr_scale != 1 else ():
+                undo.callback(group.__setitem__, "lr", group["lr"])
+                group["lr"] = group["lr"] * lr_scale
+            yield
+
+    def load_state(self, state: str) -> None:
+        """Collective."""
+        self.communicator.together(lambda: self.run.load_state(state))
+        self._observed.clear()
+
+    def start_at(self, position: Position) -> None:
+        """Collective. Joins a run that was not guarded so far."""
+        self.load_state(json.dumps({**json.loads(self.run.save_state()), **vars(position)}))
+
+    # The rest is what the engine asks for; `Adapter` in its adapter.hpp describes each request.
+
+    def share_weights(self) -> None:
+        if self.communicator.size > 1:
+            start_equal(self.gradients.unwrapped_parameters(), self.communicator)
+
+    def take_observations(self) -> list[tuple[str, float, float]]:
+        observed, self._observed = self._observed, []
+        if self.scaler is not None:
+            self.scaler.unscale()
+        tensors = [each for _, *pair in observed for each in pair if isinstance(each, Tensor)]
+        fetched = iter(self.gradients.begin_check(tensors))
+
+        def number(value: Number) -> float:
+            return next(fetched) if isinstance(value, Tensor) else float(value)
+
+        return [(signal, number(value), number(weight)) for signal, value, weight in observed]
+
+    def scaler_can_back_off(self) -> bool:
+        return self.scaler is not None and self.scaler.can_back_off()
+
+    def update_scaler(self, overflow: bool) -> None:
+        if self.scaler is not None:
+            self.scaler.update(overflow)
+
+    def clear_pass(self) -> None:
+        self._observed.clear()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        if self.scaler is not None:
+            self.scaler.forget_batch()
+
+    def remember_generators(self, moment: int) -> None:
+        self._random_states[moment] = self.generators.state()
+
+    def restore_generators(self, moment: int) -> None:
+        self.generators.restore(self._random_states[moment])
+
+    def learning_rate(self) -> float | None:
+        rate = self.optimizers[0].param_groups[0].get("lr")
+        return None if rate is None else float(rate)
+
+    def step(self, lr_scale: float, evaluate: Callable[[], float] | None) -> None:
+        self._is_stepping = True
+        try:
+            with self.stepping(lr_scale):
+                for optimizer in self.optimizers:
+                    if evaluate and self.needs_closure and _needs_closure(optimizer):
+                        optimizer.step(lambda: torch.tensor(evaluate(), dtype=torch.float64))
+                    else:
+                        optimizer.step()
+        finally:
+            self._is_stepping = False
+        for scheduler in self._schedulers:
+            scheduler.step()
+
+    def save(self) -> tuple[bytes, bytes]:
+        return self.communicator.together(self._pack)
+
+    def load(self, shared: bytes, own: bytes, rank_count: int) -> None:
+        self.communicator.together(lambda: self._unpack(shared, own, rank_count))
+
+    def _stateful(self) -> list[Any]:
+        """Their states are the same on all ranks, unless the parameters are sharded."""
+        scalers = [self.scaler.scaler] if self.scaler else []
+        return [unwrapped(self._model), *self.optimizers, *self._schedulers, *scalers]
+
+    def _pack(self) -> tuple[bytes, bytes]:
+        own = {"data": self.cursor.state(), "buffers": self.buffers.current()}
+        sharded = self.gradients.has("sharded")
+        if not sharded and self.communicator.rank > 0:
+            return b"", to_bytes(own)
+        states = {"states": [each.state_dict() for each in self._stateful()]}
+        return (
+            (to_bytes({}), to_bytes(own | states)) if sharded else (to_bytes(states), to_bytes(own))
+        )
+
+    def _unpack(self, shared: bytes, own: bytes, rank_count: int) -> None:
+        ranks = self.communicator.size
+        if self.gradients.has("sharded") and rank_count != ranks:
+            raise InputError(
+                f"the checkpoint is sharded over a rank count of {rank_count}, but this run has "
+                f"{ranks}"
+            )
+        saved = from_bytes(shared) | from_bytes(own)
+        if len(saved["states"]) != len(self._stateful()):
+            raise InputError("the checkpoint holds other optimizers, schedulers or scalers")
+        try:
+            for holder, state in zip(self._stateful(), saved["states"], strict=True):
+                holder.load_state_dict(state)
+            self.buffers.load(saved["buffers"])
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise InputError(f"the checkpoint does not fit this run: {error}") from error
+        self.cursor.go_to(saved["data"])
+
+
+def _needs_closure(optimizer: object) -> bool:
+    step = getattr(optimizer, "step", None)
+    closure = inspect.signature(step).parameters.get("closure") if step else None
+    return closure is not None and closure.default is closure.empty
+
+
+def _average_closure(
+    reference: weakref.ref[GuardedModel],
+    _: Optimizer,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """A step of the caller's own may run a closure, whose results would differ by rank."""
+    model, closure = reference(), args[1] if len(args) > 1 else kwargs.get("closure")
+    if model is None or model._is_stepping or not callable(closure):
+        return None
+
+    def averaged() -> Any:
+        loss = closure()
+        is_tensor = isinstance(loss, Tensor)
+        mean = model.run.average_pass(float((loss.detach() if is_tensor else loss) or 0), 1)
+        return loss if loss is None else torch.full_like(loss, mean) if is_tensor else mean
+
+    if len(args) > 1:
+        return (args[0], averaged, *args[2:]), kwargs
+    return args, kwargs | {"closure": averaged}
+
+
+def _scalar(name: str, value: Any) -> Number:
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            raise InputError(f"{name} has shape {tuple(value.shape)}, but must be one number")
+        whole: Tensor = value.full_tensor() if hasattr(value, "full_tensor") else value
+        # A copy, since the caller may go on to add to it in place.
+        return whole.detach().clone()
+    if not isinstance(value, SupportsFloat):
+        raise InputError(f"{name} is {value!r}, but must be a number or a tensor")
+    return float(value)
