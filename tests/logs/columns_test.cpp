@@ -107,5 +107,15 @@ BOOST_AUTO_TEST_CASE(spikeguards_own_log_gives_batches_signals_and_ranks) {
   BOOST_TEST(says(rows_of(replaced(text, ",,1\n", ",,2\n")), "format version 2"));
 }
 
+BOOST_AUTO_TEST_CASE(spikeguards_own_log_is_known_in_another_letter_case) {
+  BOOST_TEST(rows_of("BATCH,STEP,LOSS,EVENTS,SPIKEGUARD_FORMAT\n7,5,2.5,,1\n") == "7,2.5,");
+  BOOST_TEST(rows_of("Batch,Step,Loss,Grad Norm,Spikeguard Format\n7,5,2.5,1,1\n") == "7,2.5,1");
+}
+
+BOOST_AUTO_TEST_CASE(a_row_takes_its_step_from_any_of_its_records) {
+  BOOST_TEST(rows_of("step,tag,value\n,loss,3\n10,gnorm,1\n20,loss,2\n30,loss,1\n") ==
+             "10,3,1 20,2, 30,1,");
+}
+
 BOOST_AUTO_TEST_SUITE_END()
 }  // namespace spikeguard::logs::test

@@ -1,4 +1,7 @@
+#include <limits>
+
 #include "logs/reading.hpp"
+#include "spikeguard/detail/event_file.hpp"
 
 namespace spikeguard::logs::test {
 BOOST_AUTO_TEST_SUITE(formats)
@@ -40,6 +43,7 @@ BOOST_AUTO_TEST_CASE(json_in_other_shapes) {
   BOOST_TEST(rows_of(R"({"loss": [{"step": 5, "value": 2.5}]})") == "5,2.5,");
   BOOST_TEST(rows_of(R"({"loss": {"1": 3, "10": 1, "2": 2}})") == "1,3, 2,2, 10,1,");
   BOOST_TEST(rows_of(R"({"step": 5, "loss": 2.5})") == "5,2.5,");
+  BOOST_TEST(rows_of("{\"note\": \"caf\xe9 in Latin-1\", \"loss\": [2.5]}") == "0,2.5,");
   BOOST_TEST(rows_of(sample("trainer_state.json"), {.loss = "eval_loss", .grad_norm = "none"}) ==
              "20,9.5,");
 }
@@ -75,6 +79,26 @@ BOOST_AUTO_TEST_CASE(a_damaged_event_is_left_out_with_a_warning) {
   BOOST_TEST(outcome.rows == "10,4.5,1.5 20,4.25,2.5 30,nan,0.5");
   BOOST_TEST(says(outcome.notes, "damaged events"));
   BOOST_TEST(says(read_bytes(bytes.substr(0, bytes.size() - 3)).notes, "cut off"));
+}
+
+BOOST_AUTO_TEST_CASE(a_scalar_may_be_a_tensor_of_any_number_type) {
+  using namespace std::string_literals;
+  const auto field = [](char key, const std::string& bytes) {
+    return std::string{key, static_cast<char>(bytes.size())} + bytes;
+  };
+  const auto scalar = [&](char dtype, const std::string& content) {
+    const std::string tensor = std::string{'\x08', dtype} + field('\x22', content);
+    const std::string event =
+        field('\x2a', field('\x0a', field('\x0a', "x") + field('\x42', tensor)));
+    return scalars_of_event(event).values.at(0).second;
+  };
+  BOOST_TEST(scalar(1, "\0\0\x20\x40"s) == 2.5);
+  BOOST_TEST(scalar(2, "\0\0\0\0\0\0\x04\x40"s) == 2.5);
+  BOOST_TEST(scalar(3, "\xfe\xff\xff\xff") == -2);
+  BOOST_TEST(scalar(14, "\x20\x40") == 2.5);
+  BOOST_TEST(scalar(19, "\0\xc1"s) == -2.5);
+  BOOST_TEST(scalar(19, "\x01\0"s) == 0x1p-24);
+  BOOST_TEST(scalar(19, "\0\x7c"s) == std::numeric_limits<double>::infinity());
 }
 
 BOOST_AUTO_TEST_CASE(a_pattern_names_the_columns) {

@@ -69,7 +69,6 @@ class Survey {
   std::size_t awaited_ = 0;
 };
 
-inline constexpr std::string_view own_version_column = "spikeguard_format";
 inline constexpr std::string_view no_column = "none";
 
 /// The name that counts these records best, judged by its words and by its values.

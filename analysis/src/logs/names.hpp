@@ -66,6 +66,9 @@ std::string_view run_of(std::string_view name);
 /// What stands after the run and the last slash.
 std::string_view leaf_of(std::string_view name);
 
+/// Only spikeguard's own log has it.
+inline constexpr std::string_view own_version_column = "spikeguard_format";
+
 using NameId = std::size_t;
 
 struct Name {

@@ -165,6 +165,7 @@ void RowAssembler::add(const Record& record) {
       if (next_.values[slot]) held_.values[slot] = next_.values[slot];
     }
     held_.filled += next_.filled;
+    if (!held_.step) held_.step = next_.step;
     if (!held_.epoch) held_.epoch = next_.epoch;
   } else {
     flush();

@@ -232,12 +232,25 @@ std::optional<TableLayout> without_header(const SplitLines& lines, char delimite
   return TableLayout{delimiter, mark, positional_names(rows), first->index};
 }
 
+// The columns of spikeguard's own log go by their exact names, which a spreadsheet may have turned
+// into "LOSS" or "Grad Norm".
+void restore_own_names(std::vector<std::string>& header) {
+  if (std::ranges::count(header, own_version_column) > 0) return;
+  std::vector<std::string> restored = header;
+  for (std::string& name : restored) {
+    name = lowered(name);
+    std::ranges::replace(name, ' ', '_');
+  }
+  if (std::ranges::count(restored, own_version_column) > 0) header = std::move(restored);
+}
+
 class TableSource final : public LineSource {
  public:
   TableSource(std::unique_ptr<Input> input, TableLayout layout, Context& context)
       : LineSource(std::move(input), context),
         layout_(std::move(layout)),
         splitter_(layout_.delimiter) {
+    restore_own_names(layout_.header);
     set_header({layout_.header.begin(), layout_.header.end()});
   }
 
