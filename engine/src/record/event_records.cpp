@@ -75,9 +75,12 @@ class ProtoMessage {
   }
 
   std::string as_record() const {
-    const std::string size = bytes_of<little_uint64_t>(bytes_.size());
-    return size + bytes_of<little_uint32_t>(record_checksum(size)) + bytes_ +
-           bytes_of<little_uint32_t>(record_checksum(bytes_));
+    std::string record = bytes_of<little_uint64_t>(bytes_.size());
+    record.reserve(EventRecord::frame_size + bytes_.size());
+    record += bytes_of<little_uint32_t>(record_checksum(record));
+    record += bytes_;
+    record += bytes_of<little_uint32_t>(record_checksum(bytes_));
+    return record;
   }
 
  private:

@@ -31,18 +31,16 @@ std::u16string utf16_units(std::string_view bytes, Encoding encoding) {
 
 std::string printable(std::string_view text) {
   std::string out;
-  while (!text.empty()) {
-    auto end = text.begin();
-    const utf::code_point code = utf::utf_traits<char>::decode(end, text.end());
+  auto copied = text.begin();
+  for (auto next = text.begin(); next != text.end();) {
+    const auto first = next;
+    const utf::code_point code = utf::utf_traits<char>::decode(next, text.end());
     const bool is_control = code < 0x20 || (code >= 0x7f && code < 0xa0);
-    if (is_control || !utf::is_valid_codepoint(code)) {
-      out += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
-      text.remove_prefix(1);
-    } else {
-      out += std::string_view(text.begin(), end);
-      text = {end, text.end()};
-    }
+    if (!is_control && utf::is_valid_codepoint(code)) continue;
+    out.append(copied, first).append(fmt::format("\\x{:02x}", static_cast<unsigned char>(*first)));
+    copied = next = first + 1;
   }
+  out.append(copied, text.end());
   return out;
 }
 
