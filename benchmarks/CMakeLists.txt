@@ -8,7 +8,7 @@ function(spikeguard_benchmark name)
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/benchmarks UNITY_BUILD OFF)
   target_include_directories(bench_${name} PRIVATE
     . ${PROJECT_SOURCE_DIR}/examples ${PROJECT_SOURCE_DIR}/tests)
-  target_link_libraries(bench_${name} PRIVATE spikeguard_internals)
+  target_link_libraries(bench_${name} PRIVATE spikeguard_detail)
   add_dependencies(spikeguard_benchmarks bench_${name})
 endfunction()
 

@@ -26,7 +26,7 @@ file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/scanner_module.cpp$")
 spikeguard_extension(spikeguard_python _engine ${sources})
 target_compile_definitions(spikeguard_python PRIVATE SPIKEGUARD_VERSION="${PROJECT_VERSION}")
-target_link_libraries(spikeguard_python PRIVATE spikeguard_analysis spikeguard_internals)
+target_link_libraries(spikeguard_python PRIVATE spikeguard_analysis spikeguard_detail)
 add_dependencies(spikeguard_python spikeguard_python_scanner)
 
 if(SKBUILD)
