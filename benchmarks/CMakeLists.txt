@@ -12,7 +12,9 @@ function(spikeguard_benchmark name)
   add_dependencies(spikeguard_benchmarks bench_${name})
 endfunction()
 
+find_package(Eigen3 REQUIRED NO_MODULE)
 spikeguard_benchmark(detector detector.cpp)
+target_link_libraries(bench_detector PRIVATE Eigen3::Eigen)
 
 if(SPIKEGUARD_CLI)
   spikeguard_benchmark(growth growth.cpp)
@@ -28,10 +30,10 @@ endif()
 
 if(SPIKEGUARD_HAS_TORCH)
   find_package(hwy CONFIG REQUIRED)
-  find_package(OpenMP REQUIRED COMPONENTS CXX)
   spikeguard_benchmark(scan scan.cpp plain_read.cpp)
+  set_source_files_properties(plain_read.cpp PROPERTIES COMPILE_FLAGS ${OpenMP_CXX_FLAGS})
   target_include_directories(bench_scan PRIVATE ${PROJECT_SOURCE_DIR}/torch_adapter/src)
-  target_link_libraries(bench_scan PRIVATE spikeguard::torch hwy::hwy OpenMP::OpenMP_CXX)
+  target_link_libraries(bench_scan PRIVATE spikeguard::torch hwy::hwy)
 
   spikeguard_benchmark(gpu_step gpu/guarded_step.cpp)
   target_include_directories(bench_gpu_step PRIVATE ${PROJECT_SOURCE_DIR}/torch_adapter/src)

@@ -121,11 +121,12 @@ Judgement SignalScorer::judge_mean(double mean) const {
 }
 
 void SignalScorer::learn(std::optional<double> own, std::optional<double> mean) {
-  const auto shared = mean && judges_mean() ? mean_.update(*mean).event : std::nullopt;
+  const Judgement shared = mean && judges_mean() ? mean_.update(*mean) : Judgement();
   if (!judges_own()) return;
   if (own) own_.update(*own);
-  if (shared == EventKind::level_shift) std::get<AdaptiveRule>(own_.impl_->rule).start_again();
-  if (shared == EventKind::drift) std::get<AdaptiveRule>(own_.impl_->rule).accept_drift();
+  if (shared.event == EventKind::level_shift)
+    std::get<AdaptiveRule>(own_.impl_->rule).start_again();
+  if (shared.event == EventKind::drift) std::get<AdaptiveRule>(own_.impl_->rule).accept_drift();
 }
 
 Json SignalScorer::save() const {
