@@ -10,7 +10,7 @@
 namespace spikeguard {
 
 // A NaN takes a place in the window, but is left out of the mean.
-LightningRule::Total LightningRule::Total::with(double value) const {
+inline LightningRule::Total LightningRule::Total::with(double value) const {
   return std::isnan(value) ? *this : Total{sum + value, count + 1};
 }
 

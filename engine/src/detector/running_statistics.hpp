@@ -137,7 +137,8 @@ class ErrorWindow {
     double log_peak = 0;
   };
 
-  void keep(const Block& block) {
+  // These two run once a block. Inlined, they would slow every `push`.
+  [[gnu::noinline]] void keep(const Block& block) {
     total_.count += block.count;
     while (block_count_ == most_blocks ||
            (block_count_ > 0 && total_.count - blocks_[0].count >= length_)) {
@@ -148,7 +149,7 @@ class ErrorWindow {
     blocks_[block_count_++].log_peak = block.peak > 0 ? std::log(block.peak) : 0;
   }
 
-  void summarise() {
+  [[gnu::noinline]] void summarise() {
     std::array<double, most_blocks> peaks{};
     int peak_count = 0;
     total_.squares = 0;
