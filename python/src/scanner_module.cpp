@@ -173,12 +173,7 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-}  // namespace
-}  // namespace spikeguard::python
-
-NB_MODULE(_scanner, module) {
-  using namespace spikeguard;
-  using namespace spikeguard::python;
+void bind_scanner(nb::module_& module) {
   using namespace nb::literals;
   using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
   nb::set_leak_warnings(false);
@@ -208,3 +203,8 @@ NB_MODULE(_scanner, module) {
           },
           WithoutGil());
 }
+
+}  // namespace
+}  // namespace spikeguard::python
+
+NB_MODULE(_scanner, module) { spikeguard::python::bind_scanner(module); }

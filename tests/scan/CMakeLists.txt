@@ -6,6 +6,7 @@ add_test(NAME scan_resources COMMAND scan_resource_tests)
 add_executable(scan_fast_math fast_math.cpp)
 set_target_properties(scan_fast_math PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+target_include_directories(scan_fast_math PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(scan_fast_math PRIVATE -O3 -ffast-math)
 target_link_options(scan_fast_math PRIVATE -ffast-math)
 target_link_libraries(scan_fast_math PRIVATE spikeguard::engine)

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "spikeguard/scan.hpp"
+#include "support/known_leaks.hpp"
 
 namespace {
 

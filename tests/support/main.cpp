@@ -1,2 +1,4 @@
 #define BOOST_TEST_MODULE spikeguard
 #include <boost/test/unit_test.hpp>
+
+#include "known_leaks.hpp"
