@@ -21,11 +21,6 @@ using analysis::Cells;
 using analysis::Table;
 using analysis::TableColumn;
 
-std::size_t characters_in(const std::string& text) {
-  const auto begins_one = [](char byte) { return (byte & 0xc0) != 0x80; };
-  return static_cast<std::size_t>(std::ranges::count_if(text, begins_one));
-}
-
 }  // namespace
 
 void print(std::string_view text) { std::cout << text; }
@@ -62,7 +57,7 @@ std::string table_line(const Table& table, const Cells& cells) {
   for (std::size_t i = 0; i < cells.size(); ++i) {
     const std::string cell = printable(cells[i]);
     const std::size_t width = std::max(columns[i].width, columns[i].title.size());
-    const std::string padding(width - std::min(width, characters_in(cell)), ' ');
+    const std::string padding(width - std::min(width, count_characters(cell)), ' ');
     const bool runs_on = i + 1 == cells.size() && cells.size() < columns.size();
     out += columns[i].numeric && !runs_on ? padding + cell : cell + padding;
     out += "  ";
@@ -83,7 +78,7 @@ std::string table_text(const Table& table) {
     const bool runs_on = cells.size() < table.columns.size();
     for (std::size_t i = 0; i + (runs_on ? 1 : 0) < cells.size(); ++i) {
       std::size_t& width = fitted.columns[i].width;
-      width = std::max(width, characters_in(printable(cells[i])));
+      width = std::max(width, count_characters(printable(cells[i])));
     }
   }
   std::string out = title_line(fitted);

@@ -50,6 +50,10 @@ std::string excerpt(std::string_view text, std::size_t length) {
   return printable(text.substr(0, length)) + "...";
 }
 
+std::size_t count_characters(std::string_view text) {
+  return utf::convert_string<char32_t>(text.data(), text.data() + text.size()).size();
+}
+
 std::string name_ranks(std::span<const int> ranks) {
   constexpr int most_runs = 8;
   if (ranks.empty()) return "no rank";

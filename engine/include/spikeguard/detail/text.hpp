@@ -14,6 +14,7 @@ namespace spikeguard {
 std::string printable(std::string_view text);
 /// The same, cut off after about `length` bytes.
 std::string excerpt(std::string_view text, std::size_t length = 60);
+std::size_t count_characters(std::string_view text);
 
 /// "rank 1", or "ranks 0-3, 7", from sorted ranks. A long list is cut off, with its count.
 std::string name_ranks(std::span<const int> ranks);
