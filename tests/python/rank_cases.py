@@ -146,6 +146,64 @@ def case_an_overflow_on_one_rank_backs_off_all_scalers(job):
         assert (guard.step(loss).overflow, scaler.get_scale()) == (True, 4)
 
 
+def case_gradients_of_every_type_are_summed_without_loss(job):
+    values = {torch.half: 2**-24, torch.bfloat16: 2**-133, torch.double: 1e-300, torch.cfloat: 1j}
+    model = torch.nn.ParameterList(torch.zeros(3, dtype=dtype) for dtype in values)
+    for parameter in model:
+        parameter.grad = torch.full_like(parameter, values[parameter.dtype])
+    optimizer = torch.optim.SGD(model.parameters())
+    with spikeguard.Guard(model, optimizer, communicator=job.communicator) as guard:
+        assert guard.check().applied
+    assert [parameter.grad.tolist() for parameter in model] == [3 * [v] for v in values.values()]
+
+
+def case_frozen_parameters_of_any_type_start_equal(job):
+    model = torch.nn.Linear(2, 1)
+    for name, dtype in {"half": torch.half, "codes": torch.int8, "mask": torch.bool}.items():
+        value = torch.full((2, 3), job.rank, dtype=dtype).t()
+        setattr(model, f"frozen_{name}", torch.nn.Parameter(value, requires_grad=False))
+    optimizer = torch.optim.SGD([model.weight])
+    spikeguard.Guard(model, optimizer, communicator=job.communicator).close()
+    assert_same(*job.share(model.state_dict()))
+    assert not model.frozen_codes.any()
+
+
+def check_lbfgs(job, wrap):
+    """Two ranks with a line search must end where one process with all the data does."""
+
+    def train(ranks, by_hand, **options):
+        torch.manual_seed(0)
+        inner = torch.nn.Linear(4, 1).double()
+        model = wrap(inner) if len(ranks) == 1 else inner
+        inputs = torch.cat([new_data(seed=rank).tensors[1] for rank in ranks]).double()
+        optimizer = torch.optim.LBFGS(inner.parameters(), max_iter=4, line_search_fn="strong_wolfe")
+
+        def closure():
+            optimizer.zero_grad()
+            loss = (model(inputs) - inputs.sum(1, keepdim=True).tanh()).square().mean()
+            loss.backward()
+            return loss
+
+        with spikeguard.Guard(model, optimizer, **options) as guard:
+            if by_hand:
+                guard.observe(closure())
+                assert guard.check().applied
+                optimizer.step(closure=closure)
+            else:
+                assert guard.step(closure).applied
+        return inner.weight.detach()
+
+    expected = train([0, 1], by_hand=True, communicator="single")
+    for by_hand in (False, True):
+        weight = train([job.rank], by_hand, communicator=job.communicator)
+        assert_same(*job.share(weight))
+        assert torch.allclose(weight, expected, rtol=1e-9, atol=0)
+
+
+def case_lbfgs_steps_on_the_data_of_all_ranks(job):
+    check_lbfgs(job, lambda model: model)
+
+
 def case_all_ranks_raise(job):
     with pytest.raises(spikeguard.TrainingSpikeException, match="on rank 1") as caught:
         Run({9: "spike"} if job.rank else {}, rank=job.rank).train(

@@ -1,6 +1,7 @@
 """Resume, exclusions and rollback in a loop of one's own, in one process."""
 
 import csv
+import gc
 import json
 import subprocess
 import sys
@@ -220,3 +221,15 @@ def test_a_failing_log_does_not_end_the_run(tmp_path, caplog):
     loss.backward()
     assert guard.step(loss).applied
     assert "no more metrics" in caplog.text
+
+
+def test_a_guard_that_its_own_model_holds_is_collected_and_frees_the_folder(tmp_path):
+    run = Run()
+    guard = run.new_guard(directory=tmp_path)
+    run.model.guard = guard
+    with refused("locked"):
+        spikeguard.exclude(tmp_path, 3)
+    del run, guard
+    gc.collect()
+    spikeguard.exclude(tmp_path, 3)
+    assert excluded_in(tmp_path) == [3]

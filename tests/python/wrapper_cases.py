@@ -51,6 +51,10 @@ def case_ddp_faults(job):
     assert_same(*job.share(rank_cases.weights_of(run)))
 
 
+def case_ddp_lbfgs(job):
+    rank_cases.check_lbfgs(job, DistributedDataParallel)
+
+
 def case_fsdp2_faults(job):
     rank_cases.check_faults_on_each_rank(job, sharded)
 

@@ -263,9 +263,10 @@ def _average_closure(
 
     def averaged() -> Any:
         loss = closure()
-        is_tensor = isinstance(loss, Tensor)
-        mean = model.run.average_pass(float((loss.detach() if is_tensor else loss) or 0), 1)
-        return loss if loss is None else torch.full_like(loss, mean) if is_tensor else mean
+        if isinstance(loss, Tensor):
+            return torch.full_like(loss, model.run.average_pass(float(loss.detach().mean()), 1))
+        mean = model.run.average_pass(loss if isinstance(loss, float) else 0, 1)
+        return mean if isinstance(loss, float) else loss
 
     if len(args) > 1:
         return (args[0], averaged, *args[2:]), kwargs
