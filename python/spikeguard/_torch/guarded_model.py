@@ -196,7 +196,7 @@ class GuardedModel:
             with self.stepping(lr_scale):
                 for optimizer in self.optimizers:
                     if evaluate and self.needs_closure and _needs_closure(optimizer):
-                        optimizer.step(lambda: torch.tensor(evaluate(), dtype=torch.float64))
+                        optimizer.step(evaluate)
                     else:
                         optimizer.step()
         finally:
