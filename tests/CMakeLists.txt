@@ -27,7 +27,7 @@ spikeguard_target(spikeguard_test_main)
 target_link_libraries(spikeguard_test_main PUBLIC Boost::unit_test_framework)
 
 # Each folder with a CMakeLists.txt is a suite, and returns early where its part is not built.
-file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
+file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt engine/*/CMakeLists.txt)
 foreach(suite IN LISTS suites)
   cmake_path(GET suite PARENT_PATH folder)
   add_subdirectory(${folder})

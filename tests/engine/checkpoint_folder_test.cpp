@@ -9,7 +9,7 @@
 #include <boost/endian/arithmetic.hpp>
 #include <boost/test/unit_test.hpp>
 
-#include "support/file_checks.hpp"
+#include "engine/support/file_checks.hpp"
 
 namespace spikeguard {
 BOOST_AUTO_TEST_SUITE(checkpoint_files)

@@ -6,9 +6,9 @@
 
 #include <boost/test/unit_test.hpp>
 
+#include "engine/support/file_checks.hpp"
 #include "spikeguard/detail/options.hpp"
 #include "spikeguard/detail/record.hpp"
-#include "support/file_checks.hpp"
 
 namespace spikeguard {
 BOOST_AUTO_TEST_SUITE(exclusion_lines)

@@ -12,7 +12,7 @@
 
 #include <boost/test/unit_test.hpp>
 
-#include "support/file_checks.hpp"
+#include "engine/support/file_checks.hpp"
 
 namespace spikeguard {
 BOOST_AUTO_TEST_SUITE(file_operations)

@@ -3,7 +3,7 @@
 
 #include <boost/test/unit_test.hpp>
 
-#include "support/file_checks.hpp"
+#include "engine/support/file_checks.hpp"
 #include "support/plain_gradients.hpp"
 #include "support/thread_job.hpp"
 

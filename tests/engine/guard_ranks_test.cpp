@@ -4,8 +4,8 @@
 
 #include <boost/test/unit_test.hpp>
 
+#include "engine/support/file_checks.hpp"
 #include "spikeguard/stop_on_signal.hpp"
-#include "support/file_checks.hpp"
 #include "support/plain_gradients.hpp"
 #include "support/thread_job.hpp"
 

@@ -3,9 +3,9 @@
 
 #include <boost/test/unit_test.hpp>
 
+#include "engine/support/file_checks.hpp"
+#include "engine/support/toy_run.hpp"
 #include "record/exclusion_file.hpp"
-#include "support/file_checks.hpp"
-#include "support/toy_run.hpp"
 
 BOOST_AUTO_TEST_SUITE(guard_restart)
 

@@ -5,9 +5,9 @@
 
 #include <boost/test/unit_test.hpp>
 
+#include "engine/support/file_checks.hpp"
 #include "record/batch_log.hpp"
 #include "spikeguard/detail/adapter.hpp"
-#include "support/file_checks.hpp"
 #include "support/plain_gradients.hpp"
 #include "support/thread_job.hpp"
 

@@ -12,8 +12,8 @@
 
 #include <boost/test/unit_test.hpp>
 
+#include "engine/support/file_checks.hpp"
 #include "record/event_records.hpp"
-#include "support/file_checks.hpp"
 
 namespace spikeguard {
 BOOST_AUTO_TEST_SUITE(run_logs)
@@ -41,7 +41,7 @@ Batches csv_batches(const ScratchFolder& folder) {
   return batches;
 }
 
-// The batches in the event files, which must be intact. tests/storage asks TensorBoard itself.
+// The batches in the event files, which must be intact. storage/ asks TensorBoard itself.
 Batches event_batches(const ScratchFolder& folder) {
   Batches batches;
   for (const std::string& name : real_files().list(folder / "tensorboard")) {

@@ -8,9 +8,9 @@
 #include <hwy/targets.h>
 #include <boost/test/unit_test.hpp>
 
+#include "engine/support/test_tensor.hpp"
 #include "scan/backends.hpp"
 #include "spikeguard/errors.hpp"
-#include "support/test_tensor.hpp"
 
 namespace spikeguard {
 BOOST_AUTO_TEST_SUITE(gradient_scan)

@@ -5,12 +5,12 @@
 
 #include <boost/test/unit_test.hpp>
 
+#include "engine/support/file_checks.hpp"
 #include "record/exclusion_file.hpp"
 #include "record/run_log.hpp"
 #include "recovery/checkpoints.hpp"
 #include "spikeguard/detail/options.hpp"
 #include "spikeguard/detail/record.hpp"
-#include "support/file_checks.hpp"
 #include "support/thread_job.hpp"
 
 // Files that version 0.1 wrote for a guard on two ranks, which skipped and rolled back. Every

@@ -2,7 +2,7 @@
 
 #include <boost/test/unit_test.hpp>
 
-#include "cuda/device_tensor.hpp"
+#include "engine/cuda/device_tensor.hpp"
 #include "spikeguard/scan.hpp"
 
 namespace spikeguard {

@@ -4,8 +4,8 @@
 #include <memory>
 #include <utility>
 
+#include "engine/support/test_tensor.hpp"
 #include "scan/cuda/runtime.hpp"
-#include "support/test_tensor.hpp"
 
 namespace spikeguard::testing {
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/device_tensor.hpp"
+#include "engine/cuda/device_tensor.hpp"
 #include "scan/backends.hpp"
 
 namespace spikeguard::testing {

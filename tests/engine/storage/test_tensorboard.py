@@ -19,7 +19,7 @@ DEADLINE_SECONDS = 90
 # TensorBoard cannot share an environment with LibTorch, so scripts/test gives it its own.
 PYTHON = Path(
     os.environ.get("SPIKEGUARD_TENSORBOARD_PYTHON")
-    or Path(__file__).resolve().parents[2] / ".env/tensorboard/bin/python"
+    or Path(__file__).resolve().parents[3] / ".env/tensorboard/bin/python"
 )
 
 

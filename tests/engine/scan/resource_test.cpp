@@ -9,9 +9,9 @@
 
 #include <boost/test/unit_test.hpp>
 
+#include "engine/support/test_tensor.hpp"
 #include "spikeguard/scan.hpp"
 #include "support/counted_allocations.hpp"
-#include "support/test_tensor.hpp"
 
 namespace spikeguard {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <boost/test/unit_test.hpp>
 
+#include "engine/support/faulty_files.hpp"
 #include "storage/files.hpp"
 #include "support/checks.hpp"
-#include "support/faulty_files.hpp"
 #include "support/scratch_folder.hpp"
 
 namespace spikeguard::test {
