@@ -127,7 +127,8 @@ class PythonAdapter final : public detail::Adapter {
     return nb::cast<bool>(target_.attr("scaler_can_back_off")());
   }
   void update_scaler(bool overflow) override { target_.attr("update_scaler")(overflow); }
-  void clear_pass() override { target_.attr("clear_pass")(); }
+  void clear_gradients() override { target_.attr("clear_gradients")(); }
+  void drop_observations() override { target_.attr("drop_observations")(); }
   void remember_buffers() override { target_.attr("buffers").attr("save")(); }
   void restore_buffers() override { target_.attr("buffers").attr("restore")(); }
   void remember_generators(detail::Moment moment) override {

@@ -164,9 +164,13 @@ class Run {
           guard.check(spec_["call"] == "scaler" ? std::optional(LossScale{scale_}) : std::nullopt);
       if (net_.tiny.grad().defined()) result_["half_gradient"] = numbers(net_.tiny.grad());
       if (verdict.overflow) scale_ /= 2;
+      if (own_fault == "late_nan") guard.observe(at::full({}, nan64));
       step_by_hand(guard, verdict, pass);
     }
     result_["verdicts"].push_back(to_json(verdict));
+    if (verdict.rollback && spec_["rate_after_rollback"] != 0) {
+      optimizer_->param_groups()[0].options().set_lr(spec_["rate_after_rollback"]);
+    }
     if (fault == "bad_update") net_.weight.detach().fill_(nan64);
   }
 

@@ -155,9 +155,13 @@ class Run(logging.Handler):
             verdict = guard.check()
             if self.net.tiny.grad is not None:
                 self.result["half_gradient"] = numbers(self.net.tiny.grad)
+            if own_fault == "late_nan":
+                guard.observe(math.nan)
             if verdict.applied:
                 self.step_by_hand(run_pass)
         self.result["verdicts"].append(to_json(verdict))
+        if verdict.rollback and self.spec["rate_after_rollback"]:
+            self.optimizer.param_groups[0]["lr"] = self.spec["rate_after_rollback"]
         if fault == "bad_update":
             self.net.weight.detach().fill_(math.nan)
 

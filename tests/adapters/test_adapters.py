@@ -25,6 +25,7 @@ DEFAULTS = {
     "excluded": "",
     "short_stream": False,
     "half_gradient": 0,
+    "rate_after_rollback": 0,
 }
 # Every fault here is far above this, and no healthy batch is.
 LENIENT = {"loss": {"threshold": 30}, "grad_norm": {"threshold": 30}}
@@ -42,6 +43,7 @@ RUNS = {
     "skips_without_batches": {"faults": SKIPS, "loop": "bare"},
     "excluded_without_batches": {"excluded": "skips", "loop": "bare"},
     "zeroed": {"faults": {21: "nan_grad"}, "options": {"on_spike": "zero"}},
+    "observed_in_step": {"faults": {12: "late_nan"}, "call": "check"},
     "retries": {"faults": {12: "transient", 21: "nan_grad"}, "call": "function"},
     "transient": {"faults": {12: "transient"}, "call": "function"},
     "overflow": {"faults": {12: "nan_grad"}, "call": "scaler"},
@@ -53,6 +55,12 @@ RUNS = {
     },
     "rollback": {"faults": {11: "spike"}, "options": ROLLBACK, "checkpoint_every": 2},
     "rollback_on_record": {"excluded": "rollback"},
+    "rollback_answered": {
+        "faults": {11: "spike"},
+        "options": ROLLBACK,
+        "checkpoint_every": 2,
+        "rate_after_rollback": 2**-10,
+    },
     "rollback_in_range": {
         "faults": {11: "spike"},
         "options": ROLLBACK,
@@ -205,6 +213,14 @@ def test_a_rollback_undoes_what_the_loop_did_at_the_end_of_the_abandoned_epoch(e
     assert each.rows("rollback") == each.rows("rollback_on_record")
     assert "guard.epochs" not in each.told("rollback")
     assert "guard.epochs" in each.told("rollback_in_range")
+
+
+def test_a_rate_that_the_loop_sets_in_answer_to_a_rollback_stays(each):
+    assert float(each.rows("rollback_answered")[-1]["lr"]) == 2**-10 / 4
+
+
+def test_what_is_observed_during_a_step_counts_for_the_next_batch(each):
+    assert each.refused("observed_in_step") == [13]
 
 
 def test_a_stop_holds_for_later_loops_and_the_restart_is_exact(each):

@@ -1,3 +1,4 @@
+#include <fstream>
 #include <limits>
 #include <sstream>
 #include <string>
@@ -45,7 +46,8 @@ struct Noting final : detail::Adapter, detail::Cursor {
   std::vector<detail::Observation> take_observations() override { return {{"loss", loss}}; }
   bool scaler_can_back_off() override { return has_scaler; }
   void update_scaler(bool overflow) override { note(overflow ? "back_off" : "scaler"); }
-  void clear_pass() override { note("clear"); }
+  void clear_gradients() override { note("clear"); }
+  void drop_observations() override { note("drop"); }
   void remember_buffers() override { note("+buffers"); }
   void restore_buffers() override { note("-buffers"); }
   void remember_generators(Moment at) override {
@@ -112,14 +114,14 @@ BOOST_FIXTURE_TEST_CASE(a_refusal_is_recorded_then_undone_then_rolled_back, OneR
   Noting model(alone, options(Action::rollback), {.checkpoint_every = 2});
   for (int batch = 0; batch < 4; ++batch) model.step_on(2);
   BOOST_TEST(model.step_on(broken) ==
-             "clear -buffers -drawn refusal_on_record load_2 clear +buffers");
+             "drop clear -buffers -drawn refusal_on_record load_2 drop clear +buffers");
   BOOST_TEST(std::ranges::count(get_file(folder / "metrics.csv"), '\n') == 3);
 }
 
 BOOST_FIXTURE_TEST_CASE(a_raise_is_undone_and_logged_before_it_is_thrown, OneRank) {
   Noting model(alone, options(Action::raise));
   BOOST_CHECK_THROW(model.step_on(broken), TrainingSpikeException);
-  BOOST_TEST(model.requests() == "clear -buffers -drawn refusal_on_record");
+  BOOST_TEST(model.requests() == "drop clear -buffers -drawn refusal_on_record");
   BOOST_TEST(get_file(folder / "metrics.csv").find("loss non_finite: raise") != std::string::npos);
 }
 
@@ -138,7 +140,7 @@ BOOST_FIXTURE_TEST_CASE(a_retry_meets_the_state_of_the_first_attempt, OneRank) {
     return std::string();
   };
   BOOST_TEST(model.step_on(broken, pass) ==
-             "+pass pass clear -buffers -drawn -pass probed scaler step clear");
+             "+pass pass drop clear -buffers -drawn -pass probed scaler step clear");
   BOOST_TEST(model.verdict.events.at(0).transient);
 }
 
@@ -146,7 +148,7 @@ BOOST_FIXTURE_TEST_CASE(a_pass_that_throws_is_undone_and_leaves_no_retry_behind,
   Noting model(alone, options());
   const auto pass = [](bool probed) { return probed ? throw Error("no memory") : std::string(); };
   BOOST_TEST(throws_saying<RankFailure>("no memory", [&] { model.step_on(broken, pass); }));
-  BOOST_TEST(model.requests().ends_with("-pass clear -buffers -drawn"));
+  BOOST_TEST(model.requests().ends_with("-pass drop clear -buffers -drawn"));
   model.step_on(2);
   BOOST_TEST((model.verdict.batch == 0 && model.verdict.events.empty()));
 }
@@ -179,6 +181,23 @@ BOOST_FIXTURE_TEST_CASE(a_programs_own_files_in_the_folder_are_left_alone, OneRa
   BOOST_TEST(get_file(folder / "metrics.csv") == "epoch,loss\n");
   BOOST_TEST(std::ranges::count(model.told, '\n') == 2);
   BOOST_TEST(throws_saying<InputError>("Move it away", [&] { model.run.open_log(); }));
+}
+
+BOOST_FIXTURE_TEST_CASE(a_programs_own_log_is_left_alone_before_it_is_flushed, OneRank) {
+  std::ofstream own(folder / "metrics.csv");
+  own << "epoch,loss\n";
+  Noting model(alone, options());
+  for (int batch = 0; batch < 20; ++batch) model.step_on(2);
+  own.close();
+  BOOST_TEST(get_file(folder / "metrics.csv") == "epoch,loss\n");
+  BOOST_TEST(model.told.find("another program may be writing it") != std::string::npos);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_loop_with_a_second_step_for_each_draw_has_its_buffers_kept, OneRank) {
+  Noting model(alone, options());
+  model.step_on(2);
+  model.run.step();
+  BOOST_TEST(model.step_on(2) == "scaler step clear +buffers");
 }
 
 BOOST_AUTO_TEST_CASE(no_fault_of_the_disk_ends_a_run_or_loses_a_row) {

@@ -3,8 +3,10 @@
 import math
 import os
 import signal
+import warnings
 from itertools import chain
 
+import numpy as np
 import pytest
 import torch
 from jobs import run_cases
@@ -166,6 +168,32 @@ def case_frozen_parameters_of_any_type_start_equal(job):
     spikeguard.Guard(model, optimizer, communicator=job.communicator).close()
     assert_same(*job.share(model.state_dict()))
     assert not model.frozen_codes.any()
+
+
+def case_frozen_memory_is_never_written_and_a_ranks_own_head_is_left_alone(job):
+    job.folder.mkdir(exist_ok=True)
+    np.save(file := job.folder / f"{job.rank}.npy", np.full((4, 2), job.rank, np.float32))
+    with warnings.catch_warnings(action="ignore"):
+        mapped = torch.from_numpy(np.load(file, mmap_mode="r"))
+    model = torch.nn.Linear(2, 1)
+    model.mapped = torch.nn.Parameter(mapped, requires_grad=False)
+    model.expanded = torch.nn.Parameter(torch.full((1,), job.rank).expand(5), requires_grad=False)
+    optimizer = torch.optim.SGD([model.weight])
+    spikeguard.Guard(model, optimizer, communicator=job.communicator).close()
+    assert not model.mapped.any()
+    assert not model.expanded.any()
+
+    model.head = torch.nn.Parameter(torch.full((1 + job.rank,), float(job.rank)))
+    spikeguard.Guard(model, optimizer, communicator=job.communicator).close()
+    assert model.head.tolist() == (1 + job.rank) * [job.rank]
+
+
+def case_a_closure_that_follows_no_check_is_not_collective(job):
+    run, losses = Run(rank=job.rank), []
+    with run.new_guard(communicator=job.communicator):
+        if job.rank == 0:
+            losses.append(run.optimizer.step(lambda: 3.0))
+    assert losses == ([] if job.rank else [3.0])
 
 
 def check_lbfgs(job, wrap):

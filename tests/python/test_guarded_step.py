@@ -361,3 +361,47 @@ def test_misuse_is_named():
     guard.close()
     with pytest.raises(spikeguard.Error, match="closed"):
         guard.step(1.0)
+
+
+def test_a_function_that_raises_leaves_the_batch_as_it_is_for_another_try():
+    def out_of_memory():
+        raise MemoryError
+
+    run = Run()
+    guard = run.new_guard()
+    batch = next(guard.batches(run.loader))
+    drawn = torch.get_rng_state()
+    loss_of(run.model, batch).backward()
+    with pytest.raises(MemoryError):
+        guard.step(out_of_memory)
+    assert run.model[0].weight.grad.any()
+    assert not guard.step(math.nan).applied
+    assert torch.equal(torch.get_rng_state(), drawn)
+
+
+def test_a_signal_from_a_hook_on_the_step_counts_for_the_next_batch():
+    run = Run()
+    guard = run.new_guard(signals={"size": {}})
+    run.optimizer.register_step_post_hook(lambda *_: guard.observe(signals={"size": math.nan}))
+    assert [guard.step(1.0).applied for _ in range(2)] == [True, False]
+
+
+def test_a_step_that_is_interrupted_has_its_row(tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    run = Run()
+    guard = run.new_guard(directory=tmp_path)
+    run.optimizer.register_step_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        guard.step(1.0)
+    assert len((tmp_path / "metrics.csv").read_text().splitlines()) == 2
+
+
+def test_a_guard_can_be_closed_in_the_loop_once_it_has_stopped():
+    guard = Run().new_guard()
+    guard.request_stop()
+    for _ in guard.batches("abc"):
+        guard.step(1.0)
+        guard.close()
+    assert guard.stopped

@@ -27,6 +27,7 @@ struct GuardedRun::State {
   void undo();
   void carry_out(const Verdict& verdict);
   void roll_back(const Rollback& rollback);
+  void keep_for_next_loop();
   void load(const SavedState& saved);
   void note_ending(const Verdict& verdict);
   void note_rate(const Verdict& verdict);
@@ -49,8 +50,9 @@ struct GuardedRun::State {
   std::optional<SavedState> rolled_back;
 
   bool batch_is_open = false;
-  // A batch that is not opened returns to the buffers as the batch before it left them.
-  bool buffers_to_remember = false;
+  // A batch that is not opened returns to the buffers as the batch before it left them. So once
+  // there has been one, they are remembered after each batch.
+  bool judges_unopened_batches = false;
   double loss_weight = 0;
 };
 
@@ -94,11 +96,11 @@ void GuardedRun::begin_loop() {
   if (run.rolled_back) run.load(*run.rolled_back);
   run.loop_epoch = run.guard.position().epoch;
   run.ending = {};
-  run.batch_is_open = false;
 }
 
 bool GuardedRun::next_batch(Cursor& cursor) {
   State& run = *state_;
+  run.batch_is_open = false;
   while (!run.stopped && run.guard.position().epoch == run.loop_epoch) {
     run.rolled_back.reset();
     or_fail_together([&] { cursor.follow(); });
@@ -116,6 +118,7 @@ bool GuardedRun::next_batch(Cursor& cursor) {
     }
   }
   run.loop_epoch.reset();
+  if (run.rolled_back) run.keep_for_next_loop();
   run.adapter.remember_buffers();
   run.log.catch_up();
   if (run.stopped && run.saves_at_stop && !std::exchange(run.stop_is_saved, true)) {
@@ -183,10 +186,13 @@ Verdict GuardedRun::judge(const Pass& pass, bool may_retry) {
     // A launcher ends all ranks when the first one exits, which must not cut off rank 0's row.
     run.guard.meet();
     throw;
-  } catch (...) {
+  } catch (const std::exception& error) {
     GuardInternals::forget_batch(run.guard);
-    run.undo();
-    run.batch_is_open = false;
+    // A caller that gets its own error back may go on with the batch.
+    if (dynamic_cast<const Error*>(&error) != nullptr || run.adapter.failure_text(error)) {
+      run.undo();
+      run.batch_is_open = false;
+    }
     throw;
   }
   run.carry_out(verdict);
@@ -232,7 +238,8 @@ Verdict GuardedRun::State::check_observed(GuardedRun& run, Attempt attempt) {
 }
 
 void GuardedRun::State::undo() {
-  adapter.clear_pass();
+  adapter.drop_observations();
+  adapter.clear_gradients();
   adapter.restore_buffers();
   if (batch_is_open) adapter.restore_generators(Moment::batch_drawn);
 }
@@ -240,11 +247,11 @@ void GuardedRun::State::undo() {
 // The guard has put a refusal on record by now.
 void GuardedRun::State::carry_out(const Verdict& verdict) {
   note_ending(verdict);
+  judges_unopened_batches = judges_unopened_batches || !batch_is_open;
   // An unguarded run keeps what an overflowed batch did, and a healthy run must equal it.
   if (verdict.applied || verdict.overflow) {
     adapter.update_scaler(verdict.overflow);
-    if (verdict.overflow) adapter.clear_pass();
-    buffers_to_remember = !batch_is_open;
+    if (verdict.overflow) adapter.clear_gradients();
   } else {
     undo();
   }
@@ -268,9 +275,18 @@ void GuardedRun::State::roll_back(const Rollback& rollback) {
                      epoch));
 }
 
+// The loop's body may have answered the rollback, as with a lower rate, and that is to stay.
+void GuardedRun::State::keep_for_next_loop() {
+  guard.meet();
+  SavedState now = adapter.save();
+  rolled_back->shared = communicator.broadcast(std::move(now.shared));
+  rolled_back->own = std::move(now.own);
+}
+
 void GuardedRun::State::load(const SavedState& saved) {
   adapter.load(saved);
-  adapter.clear_pass();
+  adapter.drop_observations();
+  adapter.clear_gradients();
   adapter.remember_buffers();
 }
 
@@ -290,7 +306,7 @@ void GuardedRun::apply(const Verdict& verdict, const Pass& pass) {
     double sum = 0;
     double weight = 0;
     or_fail_together([&] {
-      run.adapter.clear_pass();
+      run.adapter.clear_gradients();
       pass(false);
       for (const Observation& each : run.adapter.take_observations()) {
         if (each.signal != "loss" || each.weight == 0) continue;
@@ -301,7 +317,7 @@ void GuardedRun::apply(const Verdict& verdict, const Pass& pass) {
     return average_pass(weight > 0 ? sum / weight : 0, weight);
   };
   run.adapter.step(verdict.lr_scale, pass ? std::function<double()>(evaluate) : nullptr);
-  run.adapter.clear_pass();
+  run.adapter.clear_gradients();
   run.log.stop_clock();
 }
 
@@ -317,7 +333,7 @@ double GuardedRun::average_pass(double loss, double weight) {
 }
 
 void GuardedRun::end_batch() {
-  if (std::exchange(state_->buffers_to_remember, false)) state_->adapter.remember_buffers();
+  if (state_->judges_unopened_batches) state_->adapter.remember_buffers();
   state_->log.end_row();
 }
 
@@ -330,7 +346,12 @@ Verdict GuardedRun::check() {
 
 Verdict GuardedRun::step(const Pass& pass) {
   Verdict verdict = judge(pass);
-  apply(verdict, pass);
+  try {
+    apply(verdict, pass);
+  } catch (...) {
+    end_batch();
+    throw;
+  }
   end_batch();
   return verdict;
 }

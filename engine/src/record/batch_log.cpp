@@ -74,10 +74,10 @@ void BatchLog::start() {
 }
 
 void BatchLog::open() {
+  owns_metrics_file_ = true;
   detail::on_rank_zero(communicator_, [&] {
     try {
-      if (!directory_.empty())
-        log_.emplace(directory_, guard_.position().batch, tensorboard_, files_);
+      if (!directory_.empty()) open_at(guard_.position().batch);
     } catch (const InputError&) {
       throw;
     } catch (const Error&) {
@@ -89,8 +89,6 @@ void BatchLog::open() {
 }
 
 void BatchLog::begin_row(const Verdict& verdict, double own_weight) {
-  // A row is still open if the optimizer threw, and the caller went on.
-  if (row_) end_row();
   if (verdict.stop == Stop::uneven_data) return;
   if (!directory_.empty()) {
     row_ = {.batch = verdict.batch, .events = events_in_short(verdict)};
@@ -166,7 +164,7 @@ void BatchLog::cut_back() {
   follow();
   added_.clear();
   if (directory_.empty() || !waiting_.empty()) return;
-  attempt([&] { log_.emplace(directory_, guard_.position().batch, tensorboard_, files_); });
+  attempt([&] { open_at(guard_.position().batch); });
 }
 
 void BatchLog::catch_up() {
@@ -181,9 +179,21 @@ void BatchLog::sync() {
   });
 }
 
+void BatchLog::open_at(std::int64_t batch) {
+  // Ours is never left empty, but one that the user's program has not flushed yet is.
+  const std::filesystem::path file = directory_ / "metrics.csv";
+  std::error_code missing;
+  if (!owns_metrics_file_ && file_size(file, missing) == 0) {
+    throw Error(fmt::format("{} is empty, so another program may be writing it; if not, delete it",
+                            printable(file.string())));
+  }
+  owns_metrics_file_ = true;
+  log_.emplace(directory_, batch, tensorboard_, files_);
+}
+
 void BatchLog::write_waiting() {
   for (; !waiting_.empty(); waiting_.pop_front()) {
-    if (!log_) log_.emplace(directory_, waiting_.front().batch, tensorboard_, files_);
+    if (!log_) open_at(waiting_.front().batch);
     log_->write(waiting_.front());
   }
 }

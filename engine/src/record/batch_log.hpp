@@ -55,6 +55,7 @@ class BatchLog {
   using Clock = std::chrono::steady_clock;
 
   void add_ranks(double own_weight);
+  void open_at(std::int64_t batch);
   void write_waiting();
   void attempt(const std::function<void()>& work);
 
@@ -66,6 +67,8 @@ class BatchLog {
   // Empty unless this rank writes.
   std::filesystem::path directory_;
   std::optional<RunLog> log_;
+  // Whether an empty file is taken for one that an earlier try left.
+  bool owns_metrics_file_ = false;
 
   std::optional<LogRow> row_;
   std::vector<std::pair<std::string, double>> added_;

@@ -16,22 +16,44 @@ _BUCKET_ELEMENTS = 1 << 22
 
 
 @torch.no_grad()
-def start_equal(parameters: Sequence[Tensor], communicator: Communicator) -> None:
-    """Gives every rank the weights of rank 0, as DDP does."""
-    layouts = communicator.share([(tuple(each.shape), str(each.dtype)) for each in parameters])
+def start_equal(
+    trained: Sequence[Tensor], others: Sequence[Tensor], communicator: Communicator
+) -> None:
+    """Gives every rank the weights of rank 0, as DDP does.
+
+    If `others` differ in shape among the ranks, they are each rank's own and are left alone.
+    """
+    shapes = [[(tuple(each.shape), str(each.dtype)) for each in part] for part in (trained, others)]
+    layouts = communicator.share(shapes)
     for rank, layout in enumerate(layouts):
-        if layout != layouts[0]:
+        if layout[0] != layouts[0][0]:
             raise InputError(
                 f"rank {rank} has other parameters than rank 0, so their gradients cannot be "
                 'averaged; if each rank holds its own part of the model, pass gradients="sharded"'
             )
-    for parameter in parameters:
-        if parameter.layout == torch.strided and parameter.numel() > 0:
-            packed = parameter.detach().contiguous()
-            # As bytes, since a backend need not know the type of a frozen parameter.
-            communicator.broadcast_tensor(packed.reshape(-1).view(torch.uint8))
-            if not parameter.is_contiguous():
-                parameter.copy_(packed)
+    for parameter in trained:
+        if (values := _values_of_rank_zero(parameter, communicator)) is not None:
+            parameter.copy_(values)
+    for parameter in others if layouts.count(shapes) == len(layouts) else ():
+        # Its memory may be shared or read-only, as that of a mapped file is.
+        if (values := _values_of_rank_zero(parameter, communicator)) is not None:
+            parameter.data = torch.empty_like(parameter).copy_(values)
+
+
+def _values_of_rank_zero(parameter: Tensor, communicator: Communicator) -> Tensor | None:
+    """None if this rank has them already."""
+    if parameter.layout != torch.strided or parameter.numel() == 0:
+        return None
+    # As bytes, since a backend need not know the type.
+    own = values = parameter.detach().contiguous().reshape(-1).view(torch.uint8)
+    for start in range(0, len(own), _BUCKET_ELEMENTS):
+        place = slice(start, start + _BUCKET_ELEMENTS)
+        piece = own[place].clone()
+        communicator.broadcast_tensor(piece)
+        if not torch.equal(piece, own[place]):
+            values = own.clone() if values is own else values
+            values[place] = piece
+    return None if values is own else values.view(parameter.dtype).view(parameter.shape)
 
 
 @torch.no_grad()

@@ -68,17 +68,18 @@ class Gradients:
     def parameters(self, placement: Placement) -> list[Tensor]:
         return [each for group in self._groups_of(placement) for each in group.parameters]
 
-    def unwrapped_parameters(self) -> list[Tensor]:
-        """Those that nothing else keeps equal across the ranks, frozen ones too."""
+    def other_parameters(self) -> list[Tensor]:
+        """Those that no optimizer holds, such as frozen ones, and no wrapper keeps equal."""
+        optimized = {id(each) for group in self._groups for each in group.parameters}
         wrapped = _spread_by_wrappers(self._model, self._communicator.size)
-        # A subclass, such as a quantised or lazy weight, may mean something else by its memory.
-        plain = [
+        return [
             each
             for each in self._model.parameters()
-            if type(each) is nn.Parameter and not (each.is_meta or each.is_quantized)
+            # A subclass, such as a quantised or lazy weight, may mean something else by its memory.
+            if type(each) is nn.Parameter
+            and not (id(each) in optimized or each.is_meta or each.is_quantized)
+            and self._spread(each, wrapped)[0] == "local"
         ]
-        every = {id(each): each for each in (*plain, *self.parameters("local"))}
-        return [each for each in every.values() if self._spread(each, wrapped)[0] == "local"]
 
     def begin_check(self, scalars: Sequence[Tensor]) -> list[float]:
         """Scans the gradients, and fetches the scalars in the same wait for the device."""

@@ -116,7 +116,7 @@ class Guard:
                 return self._compare_draws(len(items))
             return "batch" if items else "nothing"
 
-        while self._guarded.run.next_batch(draw):
+        while not (self._guarded.is_closed and self.stopped) and self._guarded.run.next_batch(draw):
             self._holds_batch, self._weights_version = True, None
             try:
                 yield items[0] if accumulate is None else items
@@ -155,7 +155,7 @@ class Guard:
         own `step` and `zero_grad`. If not, the batch has been undone.
         """
         self._close_batch()
-        return self._guarded.run.check()
+        return self._guarded.check()
 
     def step(
         self,

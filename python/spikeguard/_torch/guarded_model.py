@@ -24,7 +24,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from .. import _engine
 from .._errors import Error, InputError
 from .._options import engine_options, require_count
-from .._verdict import Position
+from .._verdict import Position, Verdict
 from .averaging import start_equal
 from .communicators import Communicator
 from .data import Cursor
@@ -79,7 +79,9 @@ class GuardedModel:
         self._model, self._schedulers = model, schedulers
         self._observed: list[tuple[str, Number, Number]] = []
         self._random_states: dict[int, dict[str, Any]] = {}
-        self._is_stepping = self._was_stopped = False
+        self._was_stopped = False
+        # The optimizers that the caller is to step by itself on the last batch.
+        self._to_be_stepped: set[int] = set()
         self._hooks = ExitStack()
 
         directory = Path(options["directory"]).resolve() if options.get("directory") else None
@@ -127,6 +129,12 @@ class GuardedModel:
             raise InputError(f"the signal {signal!r} is not named in the option signals")
         self._observed.append((signal, _scalar(signal, value), _scalar("weight", weight)))
 
+    def check(self) -> Verdict:
+        """Collective. The verdict for a caller that steps by itself."""
+        verdict = self.run.check()
+        self._to_be_stepped = set(map(id, self.optimizers)) if verdict.applied else set()
+        return verdict
+
     @contextmanager
     def stepping(self, lr_scale: float) -> Iterator[None]:
         """Around the optimizer step: the scaler stays out of it, and a rollback's cut applies."""
@@ -152,7 +160,8 @@ class GuardedModel:
 
     def share_weights(self) -> None:
         if self.communicator.size > 1:
-            start_equal(self.gradients.unwrapped_parameters(), self.communicator)
+            trained, others = self.gradients.parameters("local"), self.gradients.other_parameters()
+            start_equal(trained, others, self.communicator)
 
     def take_observations(self) -> list[tuple[str, float, float]]:
         observed, self._observed = self._observed, []
@@ -173,8 +182,10 @@ class GuardedModel:
         if self.scaler is not None:
             self.scaler.update(overflow)
 
-    def clear_pass(self) -> None:
+    def drop_observations(self) -> None:
         self._observed.clear()
+
+    def clear_gradients(self) -> None:
         for optimizer in self.optimizers:
             optimizer.zero_grad()
         if self.scaler is not None:
@@ -191,16 +202,14 @@ class GuardedModel:
         return None if rate is None else float(rate)
 
     def step(self, lr_scale: float, evaluate: Callable[[], float] | None) -> None:
-        self._is_stepping = True
-        try:
-            with self.stepping(lr_scale):
-                for optimizer in self.optimizers:
-                    if evaluate and self.needs_closure and _needs_closure(optimizer):
-                        optimizer.step(evaluate)
-                    else:
-                        optimizer.step()
-        finally:
-            self._is_stepping = False
+        self._to_be_stepped.clear()
+        with self.stepping(lr_scale):
+            for optimizer in self.optimizers:
+                if evaluate and self.needs_closure and _needs_closure(optimizer):
+                    # LBFGS decorates its closure, which a function of the extension cannot bear.
+                    optimizer.step(partial(evaluate))
+                else:
+                    optimizer.step()
         for scheduler in self._schedulers:
             scheduler.step()
 
@@ -252,13 +261,16 @@ def _needs_closure(optimizer: object) -> bool:
 
 def _average_closure(
     reference: weakref.ref[GuardedModel],
-    _: Optimizer,
+    optimizer: Optimizer,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """A step of the caller's own may run a closure, whose results would differ by rank."""
     model, closure = reference(), args[1] if len(args) > 1 else kwargs.get("closure")
-    if model is None or model._is_stepping or not callable(closure):
+    if model is None or id(optimizer) not in model._to_be_stepped:
+        return None
+    model._to_be_stepped.remove(id(optimizer))
+    if not callable(closure):
         return None
 
     def averaged() -> Any:

@@ -151,7 +151,7 @@ void GuardedModel::require_equal_weights() {
   for (auto& [name, weight] : named_parameters(model, optimizers)) weights.push_back(weight);
   const std::string norm = c10::str(std::hexfloat, TensorScanner().scan(weights).norm);
   if (std::ranges::count(communicator.all_gather(norm), norm) == communicator.size()) return;
-  clear_pass();
+  clear_gradients();
   throw InputError(
       "the ranks' weights have parted, since LBFGS ran a closure whose loss and gradients were not "
       "averaged; give that function to the guard's step() instead");
@@ -170,9 +170,12 @@ detail::Pass GuardedModel::pass_of(std::function<void(DetectAnomaly*)> forward_b
   };
 }
 
-void GuardedModel::clear_pass() {
+void GuardedModel::drop_observations() {
   observations_.clear();
   observed_values_.clear();
+}
+
+void GuardedModel::clear_gradients() {
   for (torch::optim::Optimizer* optimizer : optimizers.list) optimizer->zero_grad();
 }
 

@@ -53,7 +53,8 @@ class GuardedModel final : public detail::Adapter {
   Gradients& gradients() override { return gradients_; }
   std::vector<detail::Observation> take_observations() override;
   bool scaler_can_back_off() override { return loss_scale_ && loss_scale_->can_back_off; }
-  void clear_pass() override;
+  void clear_gradients() override;
+  void drop_observations() override;
   void remember_buffers() override;
   void restore_buffers() override;
   void remember_generators(detail::Moment moment) override;

@@ -59,8 +59,8 @@ class Adapter {
   /// After a batch that was applied or that overflowed.
   virtual void update_scaler(bool /*overflow*/) {}
 
-  /// Drops the gradients, and whatever was observed and not taken.
-  virtual void clear_pass() = 0;
+  virtual void clear_gradients() = 0;
+  virtual void drop_observations() = 0;
   virtual void remember_buffers() = 0;
   virtual void restore_buffers() = 0;
   virtual void remember_generators(Moment moment) = 0;
@@ -81,7 +81,8 @@ class Adapter {
   virtual void load(const SavedState& state) = 0;
 
   /// The words in which the other ranks are told of an error on this one. Empty lets the error
-  /// pass as it is, where they may be waiting in a collective that is not the guard's.
+  /// pass as it is and leaves the batch open, where they may be waiting in a collective that is not
+  /// the guard's.
   virtual std::optional<std::string> failure_text(const std::exception& error) = 0;
 };
 
@@ -165,7 +166,7 @@ class GuardedRun {
 
   /// The verdict on what `pass` observes, or on what was observed already. With `may_retry`, a
   /// pass with a NaN or infinity runs twice. A batch that is not applied has been undone and its
-  /// rollback carried out, also if this throws.
+  /// rollback carried out, also if this throws an Error.
   Verdict judge(const Pass& pass = {}, bool may_retry = true);
   /// If the verdict is `applied`, steps and clears the gradients. Local, unless an optimizer asks
   /// for the pass again.
