@@ -18,7 +18,7 @@ using namespace test;
 ExclusionLine parse_line(std::string_view text) { return line_from_json(parse_json(text, "it")); }
 
 Event through_text(const Event& event) {
-  return event_from_json(parse_json(dump_json(event_to_json(event)), "it"));
+  return std::get<SkipLine>(parse_line(dump_json(line_to_json(SkipLine{event})))).event;
 }
 
 BOOST_AUTO_TEST_CASE(every_field_of_an_event_round_trips) {
@@ -45,7 +45,8 @@ BOOST_AUTO_TEST_CASE(every_field_of_an_event_round_trips) {
   BOOST_CHECK(origin == "log" && remedy == "threshold 9" && transient);
   BOOST_CHECK(batch == 17 && since_batch == 0 && micro_batch == 0 && ranks == std::vector({0, 7}));
   BOOST_CHECK(std::isinf(value) && value < 0 && std::signbit(expected) && std::isnan(limit));
-  BOOST_TEST(dump_json(event_to_json({})) == R"({"batch":0})");
+  BOOST_TEST(dump_json(line_to_json(SkipLine{{.action = Action::skip}})) ==
+             R"({"type":"skip","batch":0,"epoch":0,"batch_in_epoch":0})");
 }
 
 BOOST_AUTO_TEST_CASE(doubles_round_trip_bit_for_bit) {

@@ -170,17 +170,6 @@ ExclusionLine line_from_json(const Json& json) {
   fields.refuse("type", "skip, exclude or rollback");
 }
 
-Json event_to_json(const Event& event) {
-  Json json;
-  put_event_fields(json, event, Event().action);
-  return json;
-}
-
-Event event_from_json(const Json& json) {
-  const Fields fields(json);
-  return get_event_fields(fields, fields.integer("batch"), Event().action);
-}
-
 void BatchSet::insert(BatchRange range) {
   if (range.last < range.first) return;
   if (const auto before = range_around(range.first - 1)) range.first = before->first;

@@ -127,10 +127,6 @@ Json line_to_json(const ExclusionLine& line);
 /// Ignores unknown fields. Throws InputError that names an unknown type, or a bad field.
 ExclusionLine line_from_json(const Json& json);
 
-/// Every field round-trips; those that are empty or have their default are left out.
-Json event_to_json(const Event& event);
-Event event_from_json(const Json& json);
-
 inline constexpr std::array data_order_fields{
     std::pair{"seed", &DataOrder::seed},
     std::pair{"global_batch_size", &DataOrder::global_batch_size},
