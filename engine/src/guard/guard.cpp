@@ -76,6 +76,7 @@ class Guard::Impl final : public Job {
   Position position;
   std::vector<std::int64_t> restore_points;
   bool doubts_weights = false;
+  std::function<std::optional<std::string>()> scan_state;
 
  private:
   std::span<RankDetectors> detectors() override { return {&own, 1}; }
@@ -128,7 +129,7 @@ Gathered Guard::Impl::agree(const Attempt& attempt) {
   const auto is_not_finite = [](const Flag& flag) { return !std::isfinite(flag.value); };
   std::optional<std::string> bad_weight;
   if (std::exchange(doubts_weights, false) || std::ranges::any_of(own.flags(), is_not_finite)) {
-    bad_weight = gradients.non_finite_weight();
+    bad_weight = scan_state && options.enabled ? scan_state() : gradients.non_finite_weight();
   }
   if (bad_weight) sums.ask_for_reports();
 
@@ -317,6 +318,11 @@ std::unique_ptr<Guard> GuardInternals::make(Communicator& communicator, GuardOpt
                                             Files& files) {
   return std::unique_ptr<Guard>(
       new Guard(std::make_unique<Guard::Impl>(communicator, std::move(options), files)));
+}
+
+void GuardInternals::scan_state_with(Guard& guard,
+                                     std::function<std::optional<std::string>()> scan) {
+  guard.impl_->scan_state = std::move(scan);
 }
 
 void GuardInternals::doubt_weights(Guard& guard) { guard.impl_->doubts_weights = true; }

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
+#include <string>
 
 #include "spikeguard/guard.hpp"
 #include "storage/files.hpp"
@@ -11,6 +14,9 @@ namespace spikeguard {
 struct GuardInternals {
   static std::unique_ptr<Guard> make(Communicator& communicator, GuardOptions options,
                                      Files& files);
+  /// Where the guard would scan the weights, it calls this instead, for the name of the first
+  /// tensor of this rank's state that is not finite and should be.
+  static void scan_state_with(Guard& guard, std::function<std::optional<std::string>()> scan);
   /// Has the next check scan the weights.
   static void doubt_weights(Guard& guard);
   /// Drops what was observed of a batch that will get no verdict.
