@@ -76,6 +76,9 @@ class Guard {
   void observe(double loss, double weight = 1);
   /// The same for a signal named in the options. Throws InputError for any other name.
   void observe(std::string_view signal, double value, double weight = 1);
+  /// Says that the signals change on purpose with the next batch that is checked, as when a loss
+  /// term is switched on. Their new levels are then learnt afresh. It is enough on one rank.
+  void announce_change();
 
   /// Collective; one all-reduce when all is well. Judges the batch, puts an exclusion on disk, and
   /// moves on to the next batch. If the verdict is `applied`, the gradients are ready to step on.

@@ -16,10 +16,12 @@ namespace spikeguard {
 /// How one signal is judged, and what follows. docs/options.md lists the allowed actions.
 struct SignalOptions {
   DetectorOptions detector;
-  /// For a spike or a non-finite value. Unset: `clip` for the gradient norm, else `skip`.
+  /// For every spike or non-finite value. Unset: `clip` for the gradient norm, else `skip`, but
+  /// a spike that is slight or keeps coming back is trained on; see docs/policy.md.
   std::optional<Action> on_spike;
   Action on_drift = Action::observe;
-  /// Unset: one `rollback` for the loss where there are checkpoints, else `observe`.
+  /// Unset: one `rollback` for a large shift of the loss where there are checkpoints, else
+  /// `observe`; and a loss that settles far above the untrained one ends the run.
   std::optional<Action> on_level_shift;
 };
 
@@ -76,6 +78,8 @@ struct GuardOptions {
   bool enabled = true;
   /// Gets each report, on rank 0 only. Unset: standard error.
   std::function<void(std::string_view)> log;
+  /// Judges and reports what it would do, and trains as if `enabled` were off.
+  bool watch = false;
 
   /// Lightning's rule on the loss: it raises, and excludes the batch and the one before.
   static GuardOptions lightning();

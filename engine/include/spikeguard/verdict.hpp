@@ -29,7 +29,8 @@ struct BatchRange {
 /// Something wrong with one signal in one batch.
 struct Event {
   EventKind kind = EventKind::spike;
-  /// "loss", "grad_norm", a signal of yours, or "weights".
+  /// "loss", "grad_norm", a signal of yours, or "weights" for any of the model's or optimizer's
+  /// state.
   std::string signal;
   Action action = Action::observe;
   std::int64_t batch = 0;
@@ -51,7 +52,7 @@ struct Event {
   std::string origin;
   /// It did not come back when the batch was run again, which points at hardware or a race.
   bool transient = false;
-  /// The option that would have changed the outcome.
+  /// What to do next; empty where nothing is needed.
   std::string remedy;
 };
 
@@ -108,7 +109,7 @@ std::string_view to_string(Action action);
 std::string_view to_string(EventKind kind);
 std::string_view to_string(Stop stop);
 
-/// One sentence: what happened, where, what was done, and which option would have changed it.
+/// One sentence: what happened, where, what was done, and what to do next.
 std::string describe(const Event& event);
 
 }  // namespace spikeguard

@@ -26,7 +26,8 @@ Json flag_to_json(const Flag& flag) {
             {"expected", json_number(judgement.expected)},
             {"limit", json_number(judgement.limit)},
             {"score", json_number(judgement.score)},
-            {"age", judgement.age}};
+            {"age", judgement.age},
+            {"grade", static_cast<int>(flag.grade)}};
   if (judgement.event) json["event"] = static_cast<int>(*judgement.event);
   if (flag.micro_batch) json["micro_batch"] = *flag.micro_batch;
   return json;
@@ -38,7 +39,8 @@ Flag flag_from_json(const Fields& fields) {
             .judgement = {.expected = fields.number("expected"),
                           .limit = fields.number("limit"),
                           .score = fields.number("score"),
-                          .age = fields.integer("age")}};
+                          .age = fields.integer("age")},
+            .grade = static_cast<Grade>(fields.integer("grade"))};
   if (fields.has("event")) flag.judgement.event = static_cast<EventKind>(fields.integer("event"));
   fields.read("micro_batch", flag.micro_batch);
   return flag;
@@ -49,6 +51,7 @@ Json report_to_json(const RankReport& report) {
             {"call", static_cast<int>(report.call)},
             {"batch", report.batch},
             {"wants_stop", report.wants_stop},
+            {"announces_change", report.announces_change},
             {"failure", report.failure},
             {"flags", Json::array()},
             {"origin", report.origin},
@@ -66,6 +69,7 @@ RankReport report_from_json(const Fields& fields, int rank) {
                     .call = static_cast<Call>(fields.integer("call")),
                     .batch = fields.integer("batch"),
                     .wants_stop = fields.boolean("wants_stop"),
+                    .announces_change = fields.boolean("announces_change"),
                     .failure = fields.text("failure"),
                     .origin = fields.text("origin"),
                     .non_finite_gradient = fields.text("non_finite_gradient"),

@@ -80,12 +80,29 @@ class StepSums {
   std::vector<double> sums_;
 };
 
+/// How much an event matters beside what the run has met, least first.
+enum class Grade {
+  /// It keeps coming back, and the user has been told. It is no event any more.
+  known,
+  /// Too small to do harm, or like earlier values that did none.
+  mild,
+  /// It is about to become known.
+  recurring,
+  /// Nothing speaks for it or against it.
+  unusual,
+  /// Out of all proportion. It is never learnt.
+  gross,
+  /// The loss has settled far above that of the untrained model.
+  ruin,
+};
+
 /// A rank's own value that is an event, or is not finite and was let pass.
 struct Flag {
   std::size_t signal = 0;
   double value = 0;
   Judgement judgement;
   std::optional<int> micro_batch;
+  Grade grade = Grade::unusual;
 };
 
 /// What one rank tells the others when the sums show that something is up.
@@ -95,6 +112,7 @@ struct RankReport {
   Call call = Call::check;
   std::int64_t batch = 0;
   bool wants_stop = false;
+  bool announces_change = false;
   std::string failure;
 
   std::vector<Flag> flags;

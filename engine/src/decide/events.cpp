@@ -9,14 +9,6 @@
 namespace spikeguard {
 namespace {
 
-// The batch that a detector judged `age` values ago. Skipped batches were judged; others not.
-std::int64_t batch_of_age(std::int64_t batch, std::int64_t age, const Exclusions& exclusions) {
-  for (; age > 0 && batch > 0; --age) {
-    batch = exclusions.skip_at(batch - 1) != nullptr ? batch - 1 : exclusions.trained_before(batch);
-  }
-  return std::max<std::int64_t>(batch, 0);
-}
-
 std::optional<Event> non_finite_weights(const BatchScores& scores) {
   constexpr double unknown = std::numeric_limits<double>::quiet_NaN();
   std::optional<Event> event;
@@ -43,6 +35,7 @@ struct Flaggers {
   std::vector<int> ranks;
   const RankReport* worst = nullptr;
   const Flag* flag = nullptr;
+  Grade grade = Grade::known;
 };
 
 Flaggers flaggers_of(const BatchScores& scores, std::size_t signal, EventKind kind) {
@@ -50,6 +43,8 @@ Flaggers flaggers_of(const BatchScores& scores, std::size_t signal, EventKind ki
   for (const RankReport& report : scores.reports) {
     for (const Flag& flag : report.flags) {
       if (flag.signal != signal || flag.judgement.event != kind) continue;
+      if (flag.grade == Grade::known) continue;
+      flaggers.grade = std::max(flaggers.grade, flag.grade);
       flaggers.ranks.push_back(report.rank);
       if (flaggers.flag == nullptr || flag.judgement.score > flaggers.flag->judgement.score) {
         flaggers.worst = &report;
@@ -67,46 +62,50 @@ void add_cause(const BatchScores& scores, const RankReport* worst, Event& event)
   }
   if (event.kind == EventKind::spike) event.parameters = worst->largest_gradients;
   if (event.kind == EventKind::non_finite) event.origin = worst->origin;
-  if (is_non_finite_gradient(event)) {
-    event.parameters = worst->non_finite_gradient;
-    event.remedy = "on_non_finite_gradient sets the action";
-  }
+  if (is_non_finite_gradient(event)) event.parameters = worst->non_finite_gradient;
 }
 
-std::optional<Event> event_of(const BatchScores& scores, std::size_t signal, EventKind kind,
-                              const Exclusions& exclusions) {
+std::optional<Trouble> trouble_of(const BatchScores& scores, std::size_t signal, EventKind kind,
+                                  const Exclusions& exclusions) {
   const MeanScore& mean = scores.means[signal];
-  // A level that all ranks share explains each rank's own surprise.
-  if (kind == EventKind::spike && mean.judgement.event == EventKind::level_shift) return {};
-  const bool mean_flagged = mean.judgement.event == kind;
   Flaggers flaggers = flaggers_of(scores, signal, kind);
+  // A level that all ranks share explains each rank's own surprise, unless that one is gross.
+  const bool is_explained = flaggers.grade != Grade::gross || mean.grade == Grade::gross;
+  if (kind == EventKind::spike && mean.judgement.event == EventKind::level_shift && is_explained) {
+    return {};
+  }
+  const bool mean_flagged = mean.is_event() && mean.judgement.event == kind;
   if (flaggers.flag == nullptr && !mean_flagged) return {};
 
   const Flag shown =
       flaggers.flag != nullptr ? *flaggers.flag : Flag{signal, *mean.value, mean.judgement, {}};
-  if (flaggers.flag == nullptr) {
-    flaggers.ranks.resize(scores.ranks);
-    std::iota(flaggers.ranks.begin(), flaggers.ranks.end(), 0);
-  }
   const Signal& spec = scores.signals[signal];
+  const Experience& experience = scores.experience[signal];
   const std::int64_t age = std::max(shown.judgement.age, mean_flagged ? mean.judgement.age : 0);
+  const Onset onset =
+      age > 0 ? experience.onset(scores.batch, age, exclusions) : Onset{scores.batch, scores.batch};
   // To let the batch pass, an option has to satisfy the stricter of the two detectors.
   const bool mean_stricter = mean_flagged && mean.judgement.score > shown.judgement.score;
-  Event event{.kind = kind,
-              .signal = spec.name,
-              .batch = scores.batch,
-              .since_batch = batch_of_age(scores.batch, age, exclusions),
-              .value = shown.value,
-              .expected = shown.judgement.expected,
-              .limit = shown.judgement.limit,
-              .ranks = std::move(flaggers.ranks),
-              .host = flaggers.worst != nullptr ? flaggers.worst->host : "",
-              .micro_batch = shown.micro_batch,
-              .remedy = remedy(spec.options.detector, spec.prefix,
-                               mean_stricter ? *mean.value : shown.value,
-                               mean_stricter ? mean.judgement : shown.judgement)};
-  add_cause(scores, flaggers.worst, event);
-  return event;
+  Trouble trouble{
+      .event = {.kind = kind,
+                .signal = spec.name,
+                .batch = scores.batch,
+                .since_batch = onset.since_batch,
+                .value = shown.value,
+                .expected = shown.judgement.expected,
+                .limit = shown.judgement.limit,
+                .ranks =
+                    flaggers.flag != nullptr ? std::move(flaggers.ranks) : all_ranks(scores.ranks),
+                .host = flaggers.worst != nullptr ? flaggers.worst->host : "",
+                .micro_batch = shown.micro_batch},
+      .grade = mean_flagged ? std::max(mean.grade, flaggers.grade) : flaggers.grade,
+      .onset = onset,
+      .has_lasted = experience.has_lasted(),
+      .is_clean_step = mean_flagged && experience.is_clean_step(*mean.value),
+      .lenient_option = lenient_option(spec.options.detector, spec.prefix,
+                                       mean_stricter ? mean.judgement : shown.judgement)};
+  add_cause(scores, flaggers.worst, trouble.event);
+  return trouble;
 }
 
 }  // namespace
@@ -115,23 +114,38 @@ bool is_non_finite_gradient(const Event& event) {
   return event.kind == EventKind::non_finite && event.signal == grad_norm_name;
 }
 
-std::vector<Event> find_events(const BatchScores& scores, const Exclusions& exclusions) {
-  if (auto event = non_finite_weights(scores)) return {std::move(*event)};
-  std::vector<Event> events;
+std::vector<int> all_ranks(int count) {
+  std::vector<int> ranks(count);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+std::vector<Trouble> find_troubles(const BatchScores& scores, const Exclusions& exclusions) {
+  if (auto event = non_finite_weights(scores)) return {{.event = std::move(*event)}};
+  std::vector<Trouble> troubles;
   for (std::size_t signal = 0; signal < scores.signals.size(); ++signal) {
     for (const EventKind kind :
          {EventKind::non_finite, EventKind::spike, EventKind::level_shift, EventKind::drift}) {
-      if (auto event = event_of(scores, signal, kind, exclusions)) {
-        events.push_back(std::move(*event));
+      if (auto trouble = trouble_of(scores, signal, kind, exclusions)) {
+        troubles.push_back(std::move(*trouble));
       }
     }
   }
-  // Letting the loss pass would not save a batch whose gradients are not finite either.
-  if (events.size() > 1 && events[0].kind == EventKind::non_finite &&
-      events[0].signal == loss_name && std::ranges::any_of(events, is_non_finite_gradient)) {
-    events[0].remedy = "on_spike sets the action";
-  }
-  return events;
+  return troubles;
+}
+
+std::optional<Trouble> find_slow_rise(const BatchScores& scores) {
+  const auto rise = scores.experience[loss_signal].rise();
+  if (!rise) return std::nullopt;
+  return Trouble{.event = {.kind = EventKind::drift,
+                           .signal = std::string(loss_name),
+                           .batch = scores.batch,
+                           .since_batch = rise->since_batch,
+                           .value = rise->level,
+                           .expected = rise->from,
+                           .limit = rise->limit,
+                           .ranks = all_ranks(scores.ranks)},
+                 .grade = rise->is_ruin ? Grade::ruin : Grade::unusual};
 }
 
 std::vector<FlaggedValue> flagged_values(const BatchScores& scores) {

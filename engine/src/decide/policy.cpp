@@ -1,119 +1,13 @@
 #include "decide/policy.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 #include <fmt/format.h>
 
-#include "decide/events.hpp"
+#include "decide/wording.hpp"
 #include "spikeguard/detail/adapter.hpp"
 
 namespace spikeguard {
-namespace {
-
-struct RollbackPlan {
-  std::optional<Rollback> rollback;
-  std::string why_not;
-  // A rollback did not remove this level, so it belongs to the data and is no damage.
-  bool level_stayed = false;
-  // Every rollback removed this level, and it came back. It must not be accepted.
-  bool is_damage = false;
-};
-
-// Noise can hide a level that is just past the limit for this many batches.
-constexpr std::int64_t level_return_batches = 4;
-
-// So far past the limit that no batch at this level could have passed.
-bool is_gross(const Event& event) {
-  return std::abs(event.value - event.expected) > 3 * std::abs(event.limit - event.expected);
-}
-
-// Whether the detector has since taken the level of that rollback as the normal one.
-bool was_accepted(const Event& earlier, const Event& event) {
-  return earlier.kind == EventKind::level_shift && earlier.signal == event.signal &&
-         std::abs(event.expected - earlier.value) < std::abs(event.expected - earlier.expected);
-}
-
-// The rollback whose trouble this event continues, or null.
-const RollbackLine* earlier_attempt(const Event& event, const RollbackOptions& options,
-                                    const Exclusions& exclusions) {
-  const RollbackLine* latest = nullptr;
-  for (const RollbackLine* line : exclusions.rollbacks()) {
-    if (line->rollback.excluded.last < event.batch) latest = line;
-  }
-  if (latest == nullptr) return nullptr;
-  const std::int64_t calm = event.since_batch - latest->rollback.excluded.last;
-  if (calm <= level_return_batches) return latest;
-  return calm <= options.probation && !was_accepted(latest->event, event) ? latest : nullptr;
-}
-
-// Damage goes with the rollback, if only for one batch. A change of data does not.
-bool has_stayed(const Event& event, const RollbackLine& earlier, const Exclusions& exclusions) {
-  if (event.kind != EventKind::level_shift || earlier.event.kind != event.kind) return false;
-  const std::int64_t last = earlier.rollback.excluded.last;
-  return exclusions.trained_before(event.since_batch) <= last ||
-         (!is_gross(event) && event.since_batch - last <= level_return_batches);
-}
-
-// The newest restore point at or before `batch`, or else the oldest.
-std::int64_t restore_point_for(std::span<const std::int64_t> points, std::int64_t batch) {
-  const auto after = std::ranges::upper_bound(points, batch);
-  return after == points.begin() ? *after : *(after - 1);
-}
-
-// Where to go back to and what to exclude. It follows from the record alone, so the attempts are
-// counted across restarts, and a later run with the same file decides the same.
-RollbackPlan plan_rollback(const Event& event, const RollbackOptions& options,
-                           const History& history) {
-  const bool is_level = event.kind == EventKind::level_shift;
-  const RollbackLine* earlier = earlier_attempt(event, options, history.exclusions);
-  const int attempt = earlier != nullptr ? earlier->rollback.attempt + 1 : 1;
-  if (earlier != nullptr && has_stayed(event, *earlier, history.exclusions)) {
-    return {.why_not = "the level is still there after a rollback, so it comes from the data",
-            .level_stayed = true};
-  }
-  if (attempt > options.max_attempts) {
-    return {.why_not = fmt::format("the trouble is back after {} rollbacks, which is all that "
-                                   "rollback.max_attempts allows",
-                                   attempt - 1),
-            .is_damage = is_level && is_gross(event)};
-  }
-  const auto points = history.restore_points;
-  if (points.empty() || points.front() > event.since_batch) {
-    return {.why_not = fmt::format("there is no checkpoint from before batch {} to roll back to",
-                                   event.since_batch)};
-  }
-
-  // Lasting harm comes from an update, so at least that one has to go.
-  std::int64_t lookback =
-      std::max(options.lookback, is_level || event.signal == weights_name ? 1 : 0);
-  std::int64_t from = event.since_batch;
-  std::int64_t newest_allowed = event.batch;
-  if (earlier != nullptr && !is_level) {
-    // The last attempt did not reach far enough, or its checkpoint is itself at fault.
-    lookback = std::max<std::int64_t>(lookback, 1) << std::min(attempt - 1, 16);
-    from = std::min(from, earlier->rollback.excluded.first);
-    newest_allowed = earlier->rollback.to_batch - 1;
-  }
-  const std::int64_t first = look_back(history.exclusions, from, lookback);
-  const std::int64_t to_batch = restore_point_for(points, std::min(first, newest_allowed));
-  return {.rollback = Rollback{.to_batch = to_batch,
-                               .excluded = {std::max(first, to_batch), event.batch},
-                               .attempt = attempt,
-                               .lr_scale = options.lr_scale,
-                               .lr_batches = options.lr_scale == 1 ? 0 : options.lr_batches}};
-}
-
-}  // namespace
-
-std::int64_t look_back(const Exclusions& exclusions, std::int64_t batch, std::int64_t count) {
-  for (; count > 0; --count) {
-    const std::int64_t earlier = exclusions.trained_before(batch);
-    if (earlier < 0) break;
-    batch = earlier;
-  }
-  return batch;
-}
 
 const SignalOptions& Policy::options_of(const std::string& signal) const {
   if (signal == loss_name) return options_->loss;
@@ -121,38 +15,93 @@ const SignalOptions& Policy::options_of(const std::string& signal) const {
   return options_->signals.at(signal);
 }
 
-Action Policy::wanted_action(const Event& event, const History& history) const {
+Action Policy::action_on_spike(const Trouble& trouble, const History& history) const {
+  const Event& event = trouble.event;
+  const bool is_gradient = event.signal == grad_norm_name;
+  if (const auto chosen = options_of(event.signal).on_spike) {
+    // Clipping to a limit of zero would drop the batch and call it applied.
+    return chosen == Action::clip && event.limit <= 0 ? Action::observe : *chosen;
+  }
+  if (trouble.grade == Grade::gross) {
+    return is_gradient && !trouble.has_lasted && event.limit > 0 ? Action::clip : Action::skip;
+  }
+  if (event.kind == EventKind::non_finite) return Action::skip;
+  if (trouble.grade < Grade::unusual) return Action::observe;
+  (void)history;
+  if (!is_gradient) return Action::skip;
+  return event.limit > 0 ? Action::clip : Action::observe;
+}
+
+// A rollback excludes all batches since the run was well, and most ruin comes from the recipe and
+// not from them. So by default it is tried once, and only where it costs few batches.
+Action Policy::action_on_ruin(const Trouble& trouble, const History& history) const {
+  const SignalOptions& loss = options_->loss;
+  if (loss.on_level_shift || loss.on_drift != Action::observe) {
+    return std::max(loss.on_level_shift.value_or(Action::observe), loss.on_drift);
+  }
+  if (loss.on_spike == Action::observe) return Action::observe;
+  const Event& event = trouble.event;
+  const bool was_tried = std::ranges::any_of(history.exclusions.rollbacks(), [&](const auto* line) {
+    return line->event.kind == EventKind::drift && line->rollback.excluded.last < event.batch;
+  });
+  const bool is_cheap = event.batch - event.since_batch <= options_->budget.window;
+  return is_cheap && !was_tried && !history.restore_points.empty() ? Action::rollback
+                                                                   : Action::raise;
+}
+
+Action Policy::wanted_action(const Trouble& trouble, const History& history) const {
+  const Event& event = trouble.event;
   const bool has_checkpoints = !history.restore_points.empty();
   if (event.signal == weights_name) {
     const bool may_roll_back = options_->on_non_finite_gradient != Action::raise;
     return has_checkpoints && may_roll_back ? Action::rollback : Action::raise;
   }
   if (is_non_finite_gradient(event)) return options_->on_non_finite_gradient;
+  if (trouble.grade == Grade::ruin) return action_on_ruin(trouble, history);
   const SignalOptions& signal = options_of(event.signal);
   if (event.kind == EventKind::drift) return signal.on_drift;
-  if (event.kind == EventKind::level_shift) {
-    const bool by_default = has_checkpoints && event.signal == loss_name;
-    return signal.on_level_shift.value_or(by_default ? Action::rollback : Action::observe);
-  }
-  return signal.on_spike.value_or(event.signal == grad_norm_name ? Action::clip : Action::skip);
+  if (event.kind != EventKind::level_shift) return action_on_spike(trouble, history);
+
+  const bool by_default =
+      has_checkpoints && event.signal == loss_name && trouble.grade >= Grade::unusual;
+  const Action action =
+      signal.on_level_shift.value_or(by_default ? Action::rollback : Action::observe);
+  if (trouble.grade != Grade::gross) return action;
+  return std::max(action, action_on_spike(trouble, history));
 }
 
-void Policy::decide(Verdict& verdict, const History& history) const {
+// Plans the rollback that the trouble asks for, or else settles on what to do without one.
+void Policy::try_rollback(Verdict& verdict, Trouble& trouble, const History& history) const {
+  Event& event = trouble.event;
+  RollbackPlan plan = plan_rollback(trouble, options_->rollback, history);
+  if (plan.rollback) {
+    if (!verdict.rollback) verdict.rollback = plan.rollback;
+    return;
+  }
+  const SignalOptions* signal = event.signal == weights_name ? nullptr : &options_of(event.signal);
+  const bool may_go_on = event.kind == EventKind::level_shift && !plan.is_damage &&
+                         (plan.level_stayed || !signal->on_level_shift);
+  if (!may_go_on) {
+    event.action = Action::raise;
+  } else if (trouble.grade == Grade::gross) {
+    event.action = signal->on_spike == Action::raise ? Action::raise : Action::skip;
+  } else {
+    event.action = Action::observe;
+    trouble.is_planned = plan.level_stayed;
+  }
+  if (!may_go_on || verdict.reason.empty()) verdict.reason = std::move(plan.why_not);
+}
+
+void Policy::decide(Verdict& verdict, std::span<Trouble> troubles, const History& history) const {
   verdict.action = Action::observe;
-  for (Event& event : verdict.events) {
-    event.action = wanted_action(event, history);
-    if (event.action == Action::rollback) {
-      const RollbackPlan plan = plan_rollback(event, options_->rollback, history);
-      const bool optional = event.kind == EventKind::level_shift && !plan.is_damage &&
-                            (plan.level_stayed || !options_of(event.signal).on_level_shift);
-      if (!plan.rollback) {
-        event.action = optional ? Action::observe : Action::raise;
-        if (!optional || verdict.reason.empty()) verdict.reason = plan.why_not;
-      } else if (!verdict.rollback) {
-        verdict.rollback = plan.rollback;
-      }
-    }
+  verdict.events.clear();
+  for (Trouble& trouble : troubles) {
+    Event& event = trouble.event;
+    event.action = wanted_action(trouble, history);
+    if (event.action == Action::rollback) try_rollback(verdict, trouble, history);
+    event.remedy = advice_on(trouble, history);
     verdict.action = std::max(verdict.action, event.action);
+    verdict.events.push_back(event);
   }
   if (verdict.action != Action::rollback) verdict.rollback.reset();
   verdict.applied = verdict.action < Action::skip;
@@ -175,6 +124,12 @@ std::optional<std::string> Policy::why_over_budget(std::int64_t batch) const {
   return std::nullopt;
 }
 
+void Policy::count_skip(std::int64_t batch) {
+  ++skips_in_a_row_;
+  recent_skips_.push_back(batch);
+  while (recent_skips_.front() <= batch - options_->budget.window) recent_skips_.pop_front();
+}
+
 void Policy::settle(Verdict& verdict) {
   if (verdict.applied) skips_in_a_row_ = 0;
   for (Event& event : verdict.events) {
@@ -182,15 +137,17 @@ void Policy::settle(Verdict& verdict) {
     if (!verdict.applied && event.action < Action::skip) event.action = Action::observe;
   }
   if (verdict.action != Action::skip) return;
-  ++skips_in_a_row_;
-  recent_skips_.push_back(verdict.batch);
-  while (recent_skips_.front() <= verdict.batch - options_->budget.window) {
-    recent_skips_.pop_front();
-  }
-  if (auto why = why_over_budget(verdict.batch)) {
-    verdict.action = Action::raise;
-    verdict.reason = std::move(*why);
-  }
+  count_skip(verdict.batch);
+  auto why = why_over_budget(verdict.batch);
+  if (!why) return;
+  verdict.action = Action::raise;
+  verdict.reason = std::move(*why);
+  Event& cause = *std::ranges::max_element(verdict.events, {}, &Event::action);
+  const std::int64_t in_a_row = std::min<std::int64_t>(skips_in_a_row_, std::ssize(recent_skips_));
+  const bool is_row = skips_in_a_row_ > options_->budget.in_a_row;
+  cause.action = Action::raise;
+  cause.remedy = advice_on_giving_up(
+      cause, *(recent_skips_.end() - (is_row ? in_a_row : std::ssize(recent_skips_))));
 }
 
 Json Policy::save() const { return {{"in_a_row", skips_in_a_row_}, {"recent", recent_skips_}}; }

@@ -21,6 +21,12 @@ void clear_reading(Reading& reading) {
   reading.value = reading.expected = reading.limit = reading.own_value = std::nullopt;
 }
 
+// A batch that is trained on for its loss has a large gradient for the same reason.
+Grade beside_loss(Grade gradient, std::optional<Grade> loss) {
+  if (gradient == Grade::gross || !loss || *loss >= Grade::unusual) return gradient;
+  return std::min(gradient, *loss == Grade::known ? Grade::known : Grade::mild);
+}
+
 }  // namespace
 
 std::optional<double> RankDetectors::Observed::value() const {
@@ -28,8 +34,15 @@ std::optional<double> RankDetectors::Observed::value() const {
   return weighted_sum / weight;
 }
 
-RankDetectors::RankDetectors(const std::vector<Signal>& signals, int rank, int ranks, bool judging)
-    : rank_(rank), ranks_(ranks), judging_(judging), means_(signals.size()) {
+RankDetectors::RankDetectors(const std::vector<Signal>& signals,
+                             std::span<const Experience> experience, int rank, int ranks,
+                             bool judging)
+    : experience_(experience),
+      rank_(rank),
+      ranks_(ranks),
+      judging_(judging),
+      gradient_action_is_set_(signals[grad_norm_signal].options.on_spike.has_value()),
+      means_(signals.size()) {
   for (const Signal& signal : signals) {
     watched_.push_back({signal.options.detector, SignalScorer(signal.options.detector, ranks), {}});
     readings_.push_back({.signal = signal.name});
@@ -76,25 +89,42 @@ Judgement RankDetectors::judge_own(std::size_t signal, double value) const {
   return judgement;
 }
 
+Grade RankDetectors::grade_own(std::size_t signal, double value, Judgement& judgement) const {
+  if (!std::isfinite(value)) return Grade::unusual;
+  const Grade grade = experience_[signal].grade_own(value, judgement);
+  return follows_loss(signal, judgement) ? beside_loss(grade, watched_[loss_signal].observed.grade)
+                                         : grade;
+}
+
+bool RankDetectors::follows_loss(std::size_t signal, const Judgement& judgement) const {
+  return signal == grad_norm_signal && judgement.event == EventKind::spike &&
+         !gradient_action_is_set_;
+}
+
 void RankDetectors::judge_values(StepSums& sums) {
   flags_.clear();
   for (std::size_t signal = 0; signal < watched_.size(); ++signal) {
-    const Observed& observed = watched_[signal].observed;
+    Observed& observed = watched_[signal].observed;
     const auto value = observed.value();
     clear_reading(readings_[signal]);
     readings_[signal].own_value = value;
     if (!value) continue;
 
-    const Judgement judgement = judge_own(signal, *value);
+    Judgement judgement = judge_own(signal, *value);
     if (judging_ && watched_[signal].options.rule == Rule::lightning) {
       show_judgement(judgement, readings_[signal]);
     }
     if (std::isfinite(*value)) sums.add(signal, *value, observed.weight);
-    if (judgement.event || !std::isfinite(*value)) {
-      flags_.push_back({signal, *value, judgement, std::nullopt});
-      if (observed.non_finite && observed.count > 1) {
-        flags_.back().micro_batch = observed.non_finite_at;
-      }
+    if (!judgement.event && std::isfinite(*value)) continue;
+
+    const Grade grade = grade_own(signal, *value, judgement);
+    observed.grade = grade;
+    // Most known values stay on their rank, so that they cost no more than healthy ones.
+    const bool is_news = signal != grad_norm_signal || !watched_[loss_signal].observed.grade;
+    if (grade == Grade::known && !(is_news && experience_[signal].wants_known_values())) continue;
+    flags_.push_back({signal, *value, judgement, std::nullopt, grade});
+    if (observed.non_finite && observed.count > 1) {
+      flags_.back().micro_batch = observed.non_finite_at;
     }
   }
   if (!flags_.empty()) sums.ask_for_reports();
@@ -110,7 +140,7 @@ bool RankDetectors::judge_means(const StepSums& sums) {
       }
     }
     set_mean(signal, mean);
-    any_event = any_event || means_[signal].judgement.event;
+    any_event = any_event || means_[signal].is_event();
   }
   return any_event;
 }
@@ -119,8 +149,17 @@ void RankDetectors::set_mean(std::size_t signal, std::optional<double> mean) {
   means_[signal] = {mean, {}};
   readings_[signal].value = mean;
   if (!mean || !judging_ || watched_[signal].options.rule == Rule::lightning) return;
-  means_[signal].judgement = watched_[signal].scorer.judge_mean(*mean);
-  show_judgement(means_[signal].judgement, readings_[signal]);
+  MeanScore& score = means_[signal] = score_mean(signal, *mean);
+  if (follows_loss(signal, score.judgement) && means_[loss_signal].judgement.event) {
+    score.grade = beside_loss(score.grade, means_[loss_signal].grade);
+  }
+  show_judgement(score.judgement, readings_[signal]);
+}
+
+MeanScore RankDetectors::score_mean(std::size_t signal, double mean) const {
+  const Judgement judgement = watched_[signal].scorer.judge_mean(mean);
+  if (!std::isfinite(mean)) return {mean, judgement};
+  return experience_[signal].grade_mean(mean, judgement);
 }
 
 void RankDetectors::read_reports(std::span<const RankReport> reports) {
@@ -136,6 +175,14 @@ void RankDetectors::read_reports(std::span<const RankReport> reports) {
   }
 }
 
+void RankDetectors::start_again() {
+  for (std::size_t signal = 0; signal < watched_.size(); ++signal) {
+    watched_[signal].scorer.start_again();
+    watched_[signal].observed.grade.reset();
+    means_[signal] = {means_[signal].value, {.expected = std::numeric_limits<double>::quiet_NaN()}};
+  }
+}
+
 void RankDetectors::learn() {
   if (!judging_) return;
   for (std::size_t signal = 0; signal < watched_.size(); ++signal) {
@@ -146,7 +193,10 @@ void RankDetectors::learn() {
         !each.options.finite_only) {
       own = std::numeric_limits<double>::quiet_NaN();
     }
-    if (own || means_[signal].value) each.scorer.learn(own, means_[signal].value);
+    if (each.observed.grade == Grade::gross) own.reset();
+    const MeanScore& score = means_[signal];
+    const auto mean = experience_[signal].teaches_detector(score) ? score.value : std::nullopt;
+    if (own || mean) each.scorer.learn(own, mean);
   }
 }
 
@@ -162,8 +212,15 @@ void RankDetectors::learn(const SkipLine& line) {
     std::optional<double> mean;
     for (const FlaggedValue& flag : line.flags) {
       if (flag.signal != readings_[signal].signal) continue;
-      if (!flag.rank && scorer.judge_mean(flag.value).event) mean = flag.value;
-      if (is_mine(line, flag) && scorer.judge_own(flag.value).event) own = flag.value;
+      if (!flag.rank) {
+        const MeanScore score = score_mean(signal, flag.value);
+        if (score.judgement.event && experience_[signal].teaches_detector(score)) mean = flag.value;
+      } else if (is_mine(line, flag)) {
+        Judgement judgement = scorer.judge_own(flag.value);
+        if (judgement.event && grade_own(signal, flag.value, judgement) != Grade::gross) {
+          own = flag.value;
+        }
+      }
     }
     if (own || mean) scorer.learn(own, mean);
   }

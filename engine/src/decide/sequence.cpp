@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <iterator>
-#include <numeric>
 #include <utility>
 
 #include <fmt/format.h>
@@ -13,42 +12,55 @@
 namespace spikeguard {
 namespace {
 
-bool is_eventful(const BatchScores& scores) {
-  return !scores.reports.empty() || std::ranges::any_of(scores.means, [](const MeanScore& mean) {
-    return mean.judgement.event.has_value();
-  });
-}
-
 bool is_worth_a_retry(const Event& event) {
   return event.kind == EventKind::non_finite && event.signal != weights_name &&
          event.action != Action::observe;
 }
 
 // Under a loss scaler, non-finite gradients of a finite loss are no event. Removes them.
-bool take_scaler_overflow(Verdict& verdict, std::span<const RankReport> reports) {
+bool take_scaler_overflow(std::vector<Trouble>& troubles, std::span<const RankReport> reports) {
   for (const RankReport& report : reports) {
     for (const Flag& flag : report.flags) {
       if (flag.signal == loss_signal && !std::isfinite(flag.value)) return false;
     }
   }
-  return std::erase_if(verdict.events, is_non_finite_gradient) > 0;
+  return std::erase_if(troubles,
+                       [](const Trouble& each) { return is_non_finite_gradient(each.event); }) > 0;
+}
+
+// An announced change explains any finite value. Lightning's rule keeps its exact meaning.
+void drop_announced(std::vector<Trouble>& troubles, std::span<const Signal> signals) {
+  std::erase_if(troubles, [&](const Trouble& each) {
+    const auto signal = std::ranges::find(signals, each.event.signal, &Signal::name);
+    return std::isfinite(each.event.value) && signal->options.detector.rule == Rule::adaptive;
+  });
 }
 
 }  // namespace
 
+Sequence::Sequence(const GuardOptions& options, int ranks)
+    : options_(options),
+      signals_(signals_of(options)),
+      ranks_(ranks),
+      policy_(options),
+      experience_(signals_.begin(), signals_.end()) {}
+
 Verdict Sequence::decide(Job& job, const Position& position, std::span<const RankReport> reports,
                          const Attempt& attempt) {
-  const std::span<RankDetectors> ranks = job.detectors();
-  const BatchScores scores{signals_, ranks.front().means(), reports, ranks_, position.batch};
+  const BatchScores scores{signals_, experience_, job.detectors().front().means(),
+                           reports,  ranks_,      position.batch};
   std::vector<Event> retried = std::exchange(first_attempt_, {});
   Verdict verdict = blank_verdict(position.batch);
   verdict.loss = scores.means[loss_signal].value.value_or(not_measured);
   verdict.applied = true;
 
-  if (is_eventful(scores)) {
-    verdict.events = find_events(scores, job.history().exclusions);
-    const bool overflow = attempt.scaler_can_back_off && take_scaler_overflow(verdict, reports);
-    policy.decide(verdict, job.history());
+  std::vector<Trouble> troubles;
+  const bool is_announced = std::ranges::any_of(reports, &RankReport::announces_change);
+  if (!reports.empty() || std::ranges::any_of(scores.means, &MeanScore::is_event)) {
+    troubles = find_troubles(scores, job.history().exclusions);
+    if (is_announced) drop_announced(troubles, signals_);
+    const bool overflow = attempt.scaler_can_back_off && take_scaler_overflow(troubles, reports);
+    policy_.decide(verdict, troubles, job.history());
     if (overflow && verdict.applied) {
       verdict = blank_verdict(position.batch);
       verdict.overflow = true;
@@ -57,7 +69,7 @@ Verdict Sequence::decide(Job& job, const Position& position, std::span<const Ran
   }
 
   if (std::ranges::any_of(verdict.events, is_worth_a_retry)) {
-    if (attempt.can_retry && retried.empty()) {
+    if (attempt.can_retry && retried.empty() && !job.only_watches()) {
       std::ranges::copy_if(verdict.events, std::back_inserter(first_attempt_), is_worth_a_retry);
       verdict = blank_verdict(position.batch);
       verdict.retry = true;
@@ -66,62 +78,117 @@ Verdict Sequence::decide(Job& job, const Position& position, std::span<const Ran
     retried.clear();
   }
 
+  // A slow rise waits for a batch that is not refused for reasons of its own.
+  bool batch_is_to_blame = true;
+  if (verdict.applied && !is_announced && options_.enabled) {
+    if (auto rise = find_slow_rise(scores)) {
+      troubles.insert(troubles.begin(), std::move(*rise));
+      policy_.decide(verdict, troubles, job.history());
+      batch_is_to_blame = verdict.applied;
+    }
+  }
   if (verdict.applied) {
     if (auto parameter = job.prepare_gradients(verdict)) {
-      add_overflowed_average(job, verdict, std::move(*parameter));
+      add_overflowed_average(job, verdict, troubles, std::move(*parameter));
     }
   }
   for (Event& event : retried) {
     event.transient = true;
     event.action = Action::observe;
+    event.remedy.clear();
     verdict.events.push_back(std::move(event));
   }
-  policy.settle(verdict);
+  policy_.settle(verdict);
   if (verdict.applied) {
-    for (RankDetectors& rank : ranks) rank.learn();
+    learn_applied(job, scores, troubles, is_announced);
   } else {
-    refuse(job, position, verdict, scores);
+    refuse(job, position, verdict, scores, batch_is_to_blame);
   }
   return verdict;
 }
 
 void Sequence::add_overflowed_average(const Job& job, Verdict& verdict,
-                                      std::string parameter) const {
-  Event event{.kind = EventKind::non_finite,
-              .signal = std::string(grad_norm_name),
-              .batch = verdict.batch,
-              .since_batch = verdict.batch,
-              .value = std::numeric_limits<double>::infinity(),
-              .expected = not_measured,
-              .limit = not_measured,
-              .ranks = std::vector<int>(ranks_),
-              .parameters = std::move(parameter),
-              .origin = "an overflow in the sum over the ranks"};
-  std::iota(event.ranks.begin(), event.ranks.end(), 0);
-  verdict.events.push_back(std::move(event));
-  policy.decide(verdict, job.history());
+                                      std::vector<Trouble>& troubles, std::string parameter) const {
+  troubles.push_back({.event = {.kind = EventKind::non_finite,
+                                .signal = std::string(grad_norm_name),
+                                .batch = verdict.batch,
+                                .since_batch = verdict.batch,
+                                .value = std::numeric_limits<double>::infinity(),
+                                .expected = not_measured,
+                                .limit = not_measured,
+                                .ranks = all_ranks(ranks_),
+                                .parameters = std::move(parameter),
+                                .origin = "an overflow in the sum over the ranks"}});
+  policy_.decide(verdict, troubles, job.history());
   if (!verdict.applied) return;
   // Zeroing would drop exactly the largest elements.
   verdict.action = verdict.events.back().action = Action::skip;
   verdict.applied = false;
 }
 
+void Sequence::learn_applied(Job& job, const BatchScores& scores, std::span<const Trouble> troubles,
+                             bool is_announced) {
+  if (!options_.enabled) return;
+  if (is_announced) {
+    for (Experience& each : experience_) each.start_again();
+  }
+  for (RankDetectors& rank : job.detectors()) {
+    if (is_announced) rank.start_again();
+    rank.learn();
+  }
+  std::vector<FlaggedValue> flagged;
+  if (!scores.reports.empty() && !is_announced) flagged = flagged_values(scores);
+  for (std::size_t signal = 0; signal < signals_.size(); ++signal) {
+    const MeanScore& mean = scores.means[signal];
+    const bool is_planned = std::ranges::any_of(troubles, [&](const Trouble& each) {
+      return each.is_planned && each.event.signal == signals_[signal].name;
+    });
+    if (is_planned && mean.value) experience_[signal].accept_as_planned(*mean.value);
+    experience_[signal].learn(scores.batch, mean, flagged, true);
+  }
+}
+
+void Sequence::learn_refused(std::span<RankDetectors> ranks, const SkipLine& line) {
+  if (!options_.enabled) return;
+  std::vector<MeanScore> means(signals_.size());
+  for (const FlaggedValue& flag : line.flags) {
+    const auto signal = ranks.front().find(flag.signal);
+    if (signal && !flag.rank) means[*signal] = ranks.front().score_mean(*signal, flag.value);
+  }
+  for (RankDetectors& rank : ranks) rank.learn(line);
+  for (std::size_t signal = 0; signal < signals_.size(); ++signal) {
+    experience_[signal].learn(line.event.batch, means[signal], line.flags, false);
+  }
+}
+
+void Sequence::pass_over(std::span<RankDetectors> ranks, const SkipLine& line) {
+  if (line.event.action == Action::skip) policy_.count_skip(line.event.batch);
+  learn_refused(ranks, line);
+}
+
 void Sequence::refuse(Job& job, const Position& position, const Verdict& verdict,
-                      const BatchScores& scores) const {
+                      const BatchScores& scores, bool batch_is_to_blame) {
   const Event& cause = detail::deciding_event(verdict);
-  const Exclusions& exclusions = job.history().exclusions;
   const SkipLine skip{cause, position.epoch, position.batch_in_epoch, ranks_,
                       flagged_values(scores)};
-  std::vector<ExclusionLine> lines;
-  if (verdict.rollback) {
-    lines.emplace_back(RollbackLine{*verdict.rollback, cause});
-  } else {
-    // Excluding this batch would not help, and would let a restart run on into the same trouble.
-    const bool gave_up =
-        cause.action == Action::raise && !verdict.reason.empty() && exclusions.rollback_count() > 0;
-    if (cause.signal == weights_name || gave_up) return;
-    lines.emplace_back(skip);
+  if (job.only_watches()) {
+    if (!batch_is_to_blame) experience_[loss_signal].accept_rise();
+    learn_refused(job.detectors(), skip);
+    return;
   }
+  if (verdict.rollback) {
+    const ExclusionLine line = RollbackLine{*verdict.rollback, cause};
+    job.record({&line, 1});
+    learn_refused(job.detectors(), skip);
+    return;
+  }
+  // Excluding this batch would not help, and would let each restart run further into the trouble.
+  const Exclusions& exclusions = job.history().exclusions;
+  const bool gave_up = verdict.action == Action::raise && !verdict.reason.empty() &&
+                       (exclusions.rollback_count() > 0 || policy_.is_over_budget(position.batch));
+  if (gave_up || !batch_is_to_blame || cause.signal == weights_name) return;
+
+  std::vector<ExclusionLine> lines{skip};
   if (cause.action == Action::raise) {
     const std::int64_t first = look_back(exclusions, position.batch, options_.lookback);
     if (first < position.batch) {
@@ -130,7 +197,29 @@ void Sequence::refuse(Job& job, const Position& position, const Verdict& verdict
     }
   }
   job.record(lines);
-  for (RankDetectors& rank : job.detectors()) rank.learn(skip);
+  learn_refused(job.detectors(), skip);
+}
+
+void Sequence::save(Json& state) const {
+  state["skips"] = policy_.save();
+  for (std::size_t signal = 0; signal < signals_.size(); ++signal) {
+    state["experience"][signals_[signal].name] = experience_[signal].save();
+  }
+}
+
+void Sequence::load(const Fields& state, const std::function<void()>& load_others) {
+  Policy policy(options_);
+  policy.load(state.object("skips"));
+  std::vector<Experience> experience(signals_.begin(), signals_.end());
+  for (std::size_t signal = 0; signal < signals_.size() && state.has("experience"); ++signal) {
+    const Fields saved = state.object("experience");
+    const std::string& name = signals_[signal].name;
+    if (saved.has(name)) experience[signal].load(saved.object(name));
+  }
+  load_others();
+  policy_ = std::move(policy);
+  std::ranges::move(experience, experience_.begin());
+  forget_retry();
 }
 
 }  // namespace spikeguard

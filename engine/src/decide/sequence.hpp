@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <limits>
 #include <optional>
 #include <span>
@@ -8,6 +9,7 @@
 
 #include "decide/events.hpp"
 #include "decide/policy.hpp"
+#include "decide/rank_detectors.hpp"
 
 namespace spikeguard {
 
@@ -30,6 +32,8 @@ class Job {
   /// Of the ranks in this process. They have judged the batch, and read the reports.
   virtual std::span<RankDetectors> detectors() = 0;
   virtual History history() const = 0;
+  /// Whether training goes on as it is, whatever is decided.
+  virtual bool only_watches() const = 0;
   /// Makes the gradients ready to step on. Returns the parameter whose average overflowed, if any.
   virtual std::optional<std::string> prepare_gradients(Verdict& verdict) = 0;
   virtual void record(std::span<const ExclusionLine> lines) = 0;
@@ -40,26 +44,39 @@ class Job {
 /// it.
 class Sequence {
  public:
-  Sequence(const GuardOptions& options, int ranks)
-      : policy(options), options_(options), signals_(signals_of(options)), ranks_(ranks) {}
+  Sequence(const GuardOptions& options, int ranks);
 
   const std::vector<Signal>& signals() const { return signals_; }
+  /// For each signal. The span stays valid.
+  std::span<const Experience> experience() const { return experience_; }
   /// A raise is only reported, in `Verdict::action`.
   Verdict decide(Job& job, const Position& position, std::span<const RankReport> reports,
                  const Attempt& attempt = {});
+  /// A batch on record was left out. It counts as it did when it was refused.
+  void pass_over(std::span<RankDetectors> ranks, const SkipLine& line);
   /// The batch that was to be run again will not be.
   void forget_retry() { first_attempt_.clear(); }
 
-  Policy policy;
+  /// The skip budget and the experience, as fields of the guard's state.
+  void save(Json& state) const;
+  /// Signals that the state does not have start afresh. Throws InputError and changes nothing, also
+  /// if `load_others` throws.
+  void load(const Fields& state, const std::function<void()>& load_others);
 
  private:
-  void add_overflowed_average(const Job& job, Verdict& verdict, std::string parameter) const;
-  void refuse(Job& job, const Position& position, const Verdict& verdict,
-              const BatchScores& scores) const;
+  void add_overflowed_average(const Job& job, Verdict& verdict, std::vector<Trouble>& troubles,
+                              std::string parameter) const;
+  void learn_applied(Job& job, const BatchScores& scores, std::span<const Trouble> troubles,
+                     bool is_announced);
+  void learn_refused(std::span<RankDetectors> ranks, const SkipLine& line);
+  void refuse(Job& job, const Position& position, const Verdict& verdict, const BatchScores& scores,
+              bool batch_is_to_blame);
 
   const GuardOptions& options_;
   std::vector<Signal> signals_;
   int ranks_;
+  Policy policy_;
+  std::vector<Experience> experience_;
   // The events that asked for a retry, until the second check of that batch.
   std::vector<Event> first_attempt_;
 };

@@ -17,14 +17,14 @@ struct SimulatedJob::Impl final : Job {
         restore_points(detail::asks_for_rollback(options) ? 1 : 0) {
     ranks.reserve(rank_count);
     for (int rank = 0; rank < rank_count; ++rank) {
-      ranks.emplace_back(sequence.signals(), rank, rank_count, true);
+      ranks.emplace_back(sequence.signals(), sequence.experience(), rank, rank_count, true);
     }
   }
 
   std::span<RankDetectors> detectors() override { return ranks; }
   History history() const override { return {no_exclusions, restore_points}; }
   std::optional<std::string> prepare_gradients(Verdict& /*verdict*/) override { return {}; }
-  // A log goes on as it was written, whatever is decided here.
+  bool only_watches() const override { return true; }
   void record(std::span<const ExclusionLine> /*lines*/) override {}
 
   // Stands in for the all-reduce and the gathering of reports.
@@ -62,6 +62,7 @@ SimulatedJob::SimulatedJob(const GuardOptions& options, int ranks) {
   validate(options);
   if (ranks < 1) throw InputError("the rank count must be at least 1");
   impl_ = std::make_unique<Impl>(options, ranks);
+  impl_->options.enabled = true;
 }
 
 SimulatedJob::SimulatedJob(SimulatedJob&&) noexcept = default;

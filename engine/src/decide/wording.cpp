@@ -1,10 +1,11 @@
 #include "decide/wording.hpp"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include <fmt/format.h>
 
-#include "decide/events.hpp"
 #include "spikeguard/detail/adapter.hpp"
 
 namespace spikeguard {
@@ -48,32 +49,24 @@ std::string where_it_happened(const Event& event) {
   return text;
 }
 
-std::string_view what_was_done(const Event& event) {
+std::string what_became_of(const Event& event, bool watched) {
   if (event.transient) {
     return "the batch was run again and that attempt counts, since the fault did not come back, "
            "which points at the hardware or at a race";
   }
-  switch (event.action) {
-    case Action::observe:
-      return event.kind == EventKind::level_shift ? "the level is accepted" : "it is only reported";
-    case Action::clip:
-      return "the gradient is scaled down to the limit";
-    case Action::zero:
-      return "those elements are set to 0";
-    case Action::skip:
-      return "the batch is skipped";
-    case Action::rollback:
-      return "the run rolls back";
-    case Action::raise:
-      break;
-  }
-  return "the guard raises";
+  const bool accepts = event.action == Action::observe && event.kind == EventKind::level_shift;
+  return accepts ? "the level is accepted" : what_is_done(event.action, watched);
 }
 
-// For an event of a batch whose fate another event decided.
-std::string describe_beside(const Event& event) {
-  return fmt::format("batch {}: also, {}{}.", event.batch, what_happened(event),
-                     where_it_happened(event));
+std::string event_and_place(const Event& event) {
+  std::string text =
+      fmt::format("batch {}: {}{}", event.batch, what_happened(event), where_it_happened(event));
+  if (!event.origin.empty()) text += "; it began as " + printable(event.origin);
+  return text;
+}
+
+std::string advice_of(const Event& event) {
+  return event.remedy.empty() || event.transient ? "" : "; " + printable(event.remedy);
 }
 
 std::string describe_rollback(const Rollback& rollback) {
@@ -90,70 +83,116 @@ std::string describe_rollback(const Rollback& rollback) {
   return text;
 }
 
-std::string why_raised(const Verdict& verdict) {
-  if (verdict.events.empty()) return verdict.reason;
-  const std::string sentence = describe(detail::deciding_event(verdict));
-  return verdict.reason.empty() ? sentence : fmt::format("{}; {}", verdict.reason, sentence);
+constexpr std::string_view if_planned =
+    "if the change is planned, tell the guard with announce_change";
+
+std::string advice_on_ruin(const Event& event, const History& history) {
+  const auto points = history.restore_points;
+  const auto after = std::ranges::upper_bound(points, event.since_batch);
+  const std::string way_back =
+      after == points.begin()
+          ? fmt::format("start again from before batch {}", event.since_batch)
+          : fmt::format("move away the checkpoints after the good one at batch {} and start again",
+                        *(after - 1));
+  return fmt::format(
+      "that is far worse than the untrained model, most often from too high a learning rate: "
+      "lower it, {}; if this loss rises by design, set loss.on_level_shift to observe",
+      way_back);
+}
+
+std::string advice_on_level(const Trouble& trouble, const History& history) {
+  const Event& event = trouble.event;
+  if (event.action == Action::raise) {
+    return fmt::format("check the learning rate, and the data since batch {}; {}",
+                       event.since_batch, if_planned);
+  }
+  if (trouble.grade == Grade::gross) {
+    return fmt::format("check the data since batch {}; {}", event.since_batch, if_planned);
+  }
+  if (trouble.is_planned) return "announce_change spares such a change the rollback";
+  if (event.action == Action::observe && event.signal == loss_name &&
+      trouble.grade == Grade::unusual && history.restore_points.empty()) {
+    return fmt::format(
+        "there is no checkpoint to roll back to; if this level is damage, exclude the last batches "
+        "trained before batch {} and restart",
+        event.since_batch);
+  }
+  return {};
 }
 
 }  // namespace
 
+std::string advice_on(const Trouble& trouble, const History& history) {
+  const Event& event = trouble.event;
+  if (trouble.grade == Grade::recurring) {
+    return "this keeps coming back, so it is taken for part of the run and not reported again";
+  }
+  if (event.signal == weights_name) {
+    if (event.action == Action::rollback) return {};
+    return "check the learning rate and the precision, and start again from a checkpoint";
+  }
+  if (trouble.grade == Grade::ruin && event.action != Action::rollback) {
+    return advice_on_ruin(event, history);
+  }
+  if (event.kind == EventKind::level_shift) return advice_on_level(trouble, history);
+  if (event.kind == EventKind::drift) {
+    if (event.signal != loss_name || event.action == Action::rollback) return {};
+    return "if that is not planned and goes on, lower the learning rate";
+  }
+  if (event.action == Action::observe) return {};
+  if (trouble.grade == Grade::unusual && !trouble.lenient_option.empty()) {
+    return fmt::format("if the batch is sound, {} lets such values pass", trouble.lenient_option);
+  }
+  return "check the data of this batch";
+}
+
+std::string advice_on_giving_up(const Event& event, std::int64_t since_batch) {
+  const std::string range = fmt::format("{}-{}", since_batch, event.batch);
+  return fmt::format(
+      "a restart stops here too: mend the data or the code and take the batches back with "
+      "`spikeguard include RUN {}`, or leave out the rest with `spikeguard exclude`{}{}",
+      range, std::isfinite(event.value) ? "; " : "", std::isfinite(event.value) ? if_planned : "");
+}
+
+std::string what_is_done(Action action, bool watched) {
+  // In the order of Action.
+  constexpr auto done = std::to_array<std::pair<const char*, const char*>>(
+      {{"it is only reported", "it is only reported"},
+       {"the gradient is scaled down to the limit", "the gradient would be scaled down"},
+       {"those elements are set to 0", "those elements would be set to 0"},
+       {"the batch is skipped", "the batch would be skipped"},
+       {"the run rolls back", "the run would roll back"},
+       {"the guard raises", "the guard would raise"}});
+  const auto [is, would] = done.at(static_cast<std::size_t>(action));
+  return watched && action != Action::observe ? fmt::format("without watch, {}", would) : is;
+}
+
 std::string describe(const Event& event) {
-  std::string text =
-      fmt::format("batch {}: {}{}", event.batch, what_happened(event), where_it_happened(event));
-  if (!event.origin.empty()) text += "; it began as " + printable(event.origin);
-  text += fmt::format("; {}", what_was_done(event));
-  if (!event.remedy.empty() && !event.transient) text += "; " + printable(event.remedy);
-  return text + ".";
+  return fmt::format("{}; {}{}.", event_and_place(event), what_became_of(event, false),
+                     advice_of(event));
+}
+
+std::string describe(const Verdict& verdict, bool watched) {
+  const Event& cause = detail::deciding_event(verdict);
+  std::string text = event_and_place(cause);
+  for (const Event& event : verdict.events) {
+    if (&event == &cause) continue;
+    text += "; also, " + what_happened(event);
+    if (event.kind == EventKind::non_finite && !event.parameters.empty()) {
+      text += ", first in " + printable(event.parameters);
+    }
+    if (event.transient && !cause.transient) text += " in a first attempt only";
+  }
+  if (!verdict.reason.empty()) text += "; " + verdict.reason;
+  text += "; " + (verdict.rollback && !watched ? describe_rollback(*verdict.rollback)
+                                               : what_became_of(cause, watched));
+  // Advice on what the guard did is of no use where it did nothing.
+  return text + (watched && cause.action == Action::raise ? "" : advice_of(cause)) + ".";
 }
 
 TrainingSpikeException::TrainingSpikeException(Verdict verdict)
-    : Error(why_raised(verdict)), verdict_(std::make_shared<Verdict>(std::move(verdict))) {}
-
-// Speaks up at a rank's third such batch and each time that count has doubled, if the other ranks
-// together have far fewer.
-std::optional<std::string> Narrator::count(const Event& event) {
-  const bool sudden = event.kind == EventKind::spike || event.kind == EventKind::non_finite;
-  if (ranks_ == 1 || !sudden || event.ranks.size() != 1 || event.host.empty()) return std::nullopt;
-  SpoiltBatches& spoilt = spoilt_by_rank_[event.ranks.front()];
-  if (spoilt.last == event.batch) return std::nullopt;
-  spoilt.last = event.batch;
-  ++spoilt.count;
-  ++spoilt_in_all_;
-  if (spoilt.count < spoilt.report_at || 4 * spoilt.count < 3 * spoilt_in_all_) return std::nullopt;
-  spoilt.report_at = 2 * spoilt.count;
-  return fmt::format(
-      "rank {} on host {} was at fault in {} of the {} batches that a single rank spoilt; check "
-      "its hardware and its data",
-      event.ranks.front(), printable(event.host), spoilt.count, spoilt_in_all_);
-}
-
-std::vector<std::string> Narrator::lines_for(const Verdict& verdict, bool lacks_checkpoint) {
-  std::vector<std::string> lines;
-  for (const Event& event : verdict.events) {
-    if (verdict.applied) {
-      lines.push_back(describe(event));
-    } else if (&event == &detail::deciding_event(verdict)) {
-      lines.insert(lines.begin(), describe(event));
-    } else {
-      lines.push_back(describe_beside(event));
-    }
-  }
-  for (const Event& event : verdict.events) {
-    if (auto line = count(event)) lines.push_back(std::move(*line));
-  }
-  for (const Event& event : verdict.events) {
-    const bool is_new_level = event.kind == EventKind::level_shift && event.signal == loss_name;
-    if (!is_new_level || !verdict.applied || !lacks_checkpoint) continue;
-    lines.push_back(
-        fmt::format("there is no checkpoint to roll back to; if this level is damage, exclude the "
-                    "last batches trained before batch {} and restart",
-                    event.since_batch));
-  }
-  if (verdict.rollback) lines.push_back(describe_rollback(*verdict.rollback));
-  if (!verdict.reason.empty()) lines.push_back(verdict.reason);
-  return lines;
-}
+    : Error(verdict.events.empty() ? verdict.reason : describe(verdict, false)),
+      verdict_(std::make_shared<Verdict>(std::move(verdict))) {}
 
 std::string events_in_short(const Verdict& verdict) {
   if (verdict.excluded) return "excluded";

@@ -1,40 +1,23 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
-#include <optional>
 #include <string>
-#include <vector>
 
+#include "decide/rollback_plan.hpp"
 #include "spikeguard/verdict.hpp"
 
+// The sentences in which the user is told of a verdict.
 namespace spikeguard {
 
-/// Words verdicts for the user. It counts the batches that one rank alone spoilt, to point at a
-/// rank that keeps doing so.
-class Narrator {
- public:
-  explicit Narrator(int ranks) : ranks_(ranks) {}
+/// What to do next about a trouble whose action is set. Empty where nothing is needed.
+std::string advice_on(const Trouble& trouble, const History& history);
+/// The same when the skip budget, which has been running out since that batch, is spent.
+std::string advice_on_giving_up(const Event& event, std::int64_t since_batch);
 
-  /// Counts an event of an earlier start.
-  void remember(const Event& event) { count(event); }
-  /// The lines to print, none for a healthy batch. With `lacks_checkpoint`, an accepted level of
-  /// the loss would have been rolled back if there were one.
-  std::vector<std::string> lines_for(const Verdict& verdict, bool lacks_checkpoint);
-
- private:
-  struct SpoiltBatches {
-    std::int64_t count = 0;
-    std::int64_t report_at = 3;
-    std::int64_t last = -1;
-  };
-
-  std::optional<std::string> count(const Event& event);
-
-  int ranks_;
-  std::map<int, SpoiltBatches> spoilt_by_rank_;
-  std::int64_t spoilt_in_all_ = 0;
-};
+/// All of a verdict with events, in one line. If `watched`, it says what would have been done.
+std::string describe(const Verdict& verdict, bool watched);
+/// What an action does, such as "the batch is skipped", or would do.
+std::string what_is_done(Action action, bool watched);
 
 /// The `events` cell of metrics.csv.
 std::string events_in_short(const Verdict& verdict);

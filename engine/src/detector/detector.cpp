@@ -129,6 +129,11 @@ void SignalScorer::learn(std::optional<double> own, std::optional<double> mean) 
   if (shared.event == EventKind::drift) std::get<AdaptiveRule>(own_.impl_->rule).accept_drift();
 }
 
+void SignalScorer::start_again() {
+  if (!judges_mean()) return;
+  for (Detector* each : {&own_, &mean_}) std::get<AdaptiveRule>(each->impl_->rule).start_again();
+}
+
 Json SignalScorer::save() const {
   return {{"own", own_.impl_->save()}, {"mean", mean_.impl_->save()}};
 }

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -46,6 +47,18 @@ inline std::int64_t read_saved_count(const Fields& state, std::string_view key,
   const std::int64_t count = state.integer(key);
   if (count < 0 || count > most) state.refuse(key, fmt::format("from 0 to {}", most));
   return count;
+}
+
+/// By its type: any finite number, a count or a switch.
+inline void read_saved(const Fields& state, std::string_view key, double& target) {
+  constexpr double largest = std::numeric_limits<double>::max();
+  target = read_saved_number(state, key, -largest, largest);
+}
+inline void read_saved(const Fields& state, std::string_view key, std::int64_t& target) {
+  target = read_saved_count(state, key);
+}
+inline void read_saved(const Fields& state, std::string_view key, bool& target) {
+  target = state.boolean(key);
 }
 
 }  // namespace spikeguard

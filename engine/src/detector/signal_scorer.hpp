@@ -24,6 +24,8 @@ class SignalScorer {
   /// after a skipped one, only those whose judgement was an event. When the mean shifts or drifts,
   /// the own detector accepts that, so that the ranks do not each discover it in turn.
   void learn(std::optional<double> own, std::optional<double> mean);
+  /// Forgets the level and the spread. Lightning's rule goes on as it is.
+  void start_again();
 
   Json save() const;
   /// Without `with_own`, the own detector starts afresh. Throws InputError.

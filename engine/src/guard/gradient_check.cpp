@@ -31,7 +31,7 @@ void name_largest(std::vector<std::pair<std::string, double>> norms, RankReport&
 }
 
 double factor_down_to(double limit, double norm) {
-  return norm > limit ? std::max(limit, 0.0) / norm : 1.0;
+  return limit > 0 && norm > limit ? limit / norm : 1.0;
 }
 
 }  // namespace
@@ -50,7 +50,7 @@ void GradientCheck::measure(RankDetectors& detectors, StepSums& sums) {
 
     if (is_local && detectors.is_weightless(loss_signal)) {
       // A mean over no labels is 0/0, which must not reach the average.
-      if (scan.non_finite > 0) gradients_->zero_non_finite(placement);
+      if (scan.non_finite > 0 && !options_.watch) gradients_->zero_non_finite(placement);
       scan = {.norm = scan.norm};
     } else if (scan.non_finite > 0) {
       detectors.observe(grad_norm_signal, std::numeric_limits<double>::quiet_NaN(), 1);
@@ -87,16 +87,17 @@ void GradientCheck::scale(Placement placement, double factor) {
 // Returns the factor for the gradients that were already averaged.
 double GradientCheck::clip_spike(const RankDetectors& detectors, bool any_averaged) {
   const MeanScore& mean = detectors.means()[grad_norm_signal];
-  const bool all_ranks = mean.judgement.event == EventKind::spike;
-  if (all_ranks && any_averaged) {
+  const bool on_all_ranks = mean.judgement.event == EventKind::spike && mean.judgement.limit > 0;
+  if (on_all_ranks && any_averaged) {
     const double factor = factor_down_to(mean.judgement.limit, *mean.value);
     for (const Placement placement : all_placements) scale(placement, factor);
     return factor;
   }
   // Each rank caps its own, so that one wild rank does not wipe out the others' gradients.
-  double limit = all_ranks ? mean.judgement.limit : std::numeric_limits<double>::infinity();
+  double limit = on_all_ranks ? mean.judgement.limit : std::numeric_limits<double>::infinity();
   for (const Flag& flag : detectors.flags()) {
-    if (flag.signal == grad_norm_signal && flag.judgement.event == EventKind::spike) {
+    if (flag.signal == grad_norm_signal && flag.judgement.event == EventKind::spike &&
+        flag.judgement.limit > 0) {
       limit = std::min(limit, flag.judgement.limit);
     }
   }
@@ -134,7 +135,7 @@ std::optional<std::string> GradientCheck::prepare(Verdict& verdict, const RankDe
     if (stale && (options_.enabled || options_.max_grad_norm)) {
       scan = gradients_->scan(Placement::local);
     }
-    if (scan && scan->first_non_finite && options_.enabled) {
+    if (scan && scan->first_non_finite && options_.enabled && !options_.watch) {
       return gradients_->name(Placement::local, *scan->first_non_finite);
     }
     if (scan) norm = std::hypot(norm.value_or(0), scan->norm);

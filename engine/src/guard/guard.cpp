@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include "agree/exchange.hpp"
+#include "decide/narrator.hpp"
 #include "decide/sequence.hpp"
 #include "decide/wording.hpp"
 #include "guard/gradient_check.hpp"
@@ -23,6 +24,7 @@ GuardOptions agreed_options(Communicator& communicator, GuardOptions options) {
   Json json = options_to_json(options);
   json["data_order"] = data_order_json(options.data_order);
   json["enabled"] = options.enabled;
+  json["watch"] = options.watch;
   detail::require_same_options(communicator, dump_json(json));
   return options;
 }
@@ -48,9 +50,10 @@ class Guard::Impl final : public Job {
         options(agreed_options(communicator, std::move(given_options))),
         sequence(options, communicator.size()),
         exchange(communicator, sequence.signals().size()),
-        own(sequence.signals(), communicator.rank(), communicator.size(), options.enabled),
+        own(sequence.signals(), sequence.experience(), communicator.rank(), communicator.size(),
+            options.enabled),
         record_(communicator, options, files),
-        narrator_(communicator.size()) {
+        narrator_(communicator.size(), options.watch) {
     for (const ExclusionLine& line : exclusions().lines()) {
       if (const auto* skip = std::get_if<SkipLine>(&line)) narrator_.remember(skip->event);
     }
@@ -61,7 +64,11 @@ class Guard::Impl final : public Job {
   Verdict end_of_data();
   const Exclusions& exclusions() const { return record_.exclusions(); }
   void tell(std::string_view text) const { detail::report(communicator, options, text); }
+  void sum_up() {
+    if (const auto line = narrator_.sum_up()) tell(*line);
+  }
   void end_epoch() {
+    sum_up();
     own.forget();
     sequence.forget_retry();
     ++position.epoch;
@@ -76,17 +83,21 @@ class Guard::Impl final : public Job {
   Position position;
   std::vector<std::int64_t> restore_points;
   bool doubts_weights = false;
+  bool announces_change = false;
   std::function<std::optional<std::string>()> scan_state;
 
  private:
   std::span<RankDetectors> detectors() override { return {&own, 1}; }
   History history() const override { return {exclusions(), restore_points}; }
+  bool only_watches() const override { return options.watch; }
   std::optional<std::string> prepare_gradients(Verdict& verdict) override {
+    if (options.watch) return std::nullopt;
     return gradients_->prepare(verdict, own, exchange.sums());
   }
   void record(std::span<const ExclusionLine> lines) override { record_.append(lines); }
 
   Gathered agree(const Attempt& attempt);
+  void let_pass(Verdict& verdict, const Attempt& attempt);
   void advance(Verdict& verdict, const Gathered& gathered);
   Verdict end_unevenly(const Gathered& gathered);
 
@@ -108,6 +119,9 @@ Verdict Guard::Impl::check(const Attempt& attempt) {
     if (gathered.stop == Stop::requested) exchange.request_stop();
     return verdict;
   }
+  if (verdict.applied) announces_change = false;
+  for (const std::string& line : narrator_.lines_for(verdict)) tell(line);
+  if (options.watch) let_pass(verdict, attempt);
   if (verdict.applied) {
     if (verdict.grad_norm == 0 && ++steps_without_gradient_ == 10 && options.enabled) {
       tell("10 steps had no gradient at all; does backward reach the optimizer's parameters?");
@@ -120,6 +134,23 @@ Verdict Guard::Impl::check(const Attempt& attempt) {
   return verdict;
 }
 
+// Under `watch`, makes the verdict and the gradients those of an unguarded run.
+void Guard::Impl::let_pass(Verdict& verdict, const Attempt& attempt) {
+  // A loss scaler drops such a batch by itself.
+  const bool overflows =
+      attempt.scaler_can_back_off && own.is_non_finite_anywhere(grad_norm_signal);
+  verdict.overflow = verdict.overflow || overflows;
+  verdict.applied = !verdict.overflow;
+  verdict.action = Action::observe;
+  verdict.rollback.reset();
+  verdict.reason.clear();
+  for (Event& event : verdict.events) {
+    if (event.action != Action::observe) event.remedy = what_is_done(event.action, true);
+    event.action = Action::observe;
+  }
+  if (verdict.applied) gradients_->prepare(verdict, own, exchange.sums());
+}
+
 // Scores this rank's values, then the means of all ranks. Gathers reports only if there is cause.
 Gathered Guard::Impl::agree(const Attempt& attempt) {
   StepSums& sums = exchange.begin(Call::check, position.batch);
@@ -128,20 +159,26 @@ Gathered Guard::Impl::agree(const Attempt& attempt) {
   own.judge_values(sums);
   const auto is_not_finite = [](const Flag& flag) { return !std::isfinite(flag.value); };
   std::optional<std::string> bad_weight;
-  if (std::exchange(doubts_weights, false) || std::ranges::any_of(own.flags(), is_not_finite)) {
+  if (std::exchange(doubts_weights, false) || retraces_spoilt_state(exclusions(), position.batch) ||
+      std::ranges::any_of(own.flags(), is_not_finite)) {
     bad_weight = scan_state && options.enabled ? scan_state() : gradients.non_finite_weight();
   }
-  if (bad_weight) sums.ask_for_reports();
+  if (bad_weight || announces_change) sums.ask_for_reports();
 
   const bool mean_flagged = exchange.all_reduce() && own.judge_means(sums);
   if (!mean_flagged && !exchange.needs_reports()) return {};
 
-  const auto is_spike = [](const auto& each) { return each.judgement.event == EventKind::spike; };
+  const auto is_spike = [](const auto& each) {
+    return each.judgement.event == EventKind::spike && each.grade != Grade::known;
+  };
   const bool spike = std::ranges::any_of(own.flags(), is_spike) ||
                      (mean_flagged && std::ranges::any_of(own.means(), is_spike));
   std::optional<RankReport> mine;
-  if (mean_flagged || bad_weight || !own.flags().empty()) {
-    mine = {.flags = own.flags(), .origin = attempt.origin, .non_finite_weight = bad_weight};
+  if (mean_flagged || bad_weight || announces_change || !own.flags().empty()) {
+    mine = {.announces_change = announces_change,
+            .flags = own.flags(),
+            .origin = attempt.origin,
+            .non_finite_weight = bad_weight};
     gradients.add_names(*mine, spike);
   }
   Gathered gathered = exchange.gather(std::move(mine));
@@ -149,7 +186,6 @@ Gathered Guard::Impl::agree(const Attempt& attempt) {
   return gathered;
 }
 
-// Moves on to the next batch, and tells the user what became of this one.
 void Guard::Impl::advance(Verdict& verdict, const Gathered& gathered) {
   if (verdict.applied) {
     verdict.lr_scale = exclusions().lr_scale(position.batch);
@@ -158,11 +194,11 @@ void Guard::Impl::advance(Verdict& verdict, const Gathered& gathered) {
   ++position.batch;
   ++position.batch_in_epoch;
   verdict.stop = gathered.stop;
-  if (gathered.stop == Stop::requested && verdict.reason.empty()) {
-    verdict.reason = fmt::format("{} asked to stop", name_ranks(gathered.stopping_ranks));
-  }
-  const bool lacks_checkpoint = restore_points.empty() && !options.loss.on_level_shift;
-  for (const std::string& line : narrator_.lines_for(verdict, lacks_checkpoint)) tell(line);
+  if (gathered.stop != Stop::requested) return;
+  sum_up();
+  const std::string asked = fmt::format("{} asked to stop", name_ranks(gathered.stopping_ranks));
+  tell(asked);
+  if (verdict.reason.empty()) verdict.reason = asked;
 }
 
 Verdict Guard::Impl::pass_over() {
@@ -176,8 +212,9 @@ Verdict Guard::Impl::pass_over() {
 
   const SkipLine* line = exclusions().skip_at(batch);
   own.recall(line);
-  if (line != nullptr) own.learn(*line);
-  if (batch == 0 || !exclusions().contains(batch - 1)) {
+  if (line != nullptr) sequence.pass_over(detectors(), *line);
+  const bool begins_range = batch == 0 || !exclusions().contains(batch - 1);
+  if (begins_range && !narrator_.has_told_of_excluding(batch)) {
     tell(exclusions().contains(batch + 1)
              ? fmt::format("leaving out the excluded batches from batch {} on", batch)
              : fmt::format("leaving out batch {}, which is excluded", batch));
@@ -237,6 +274,8 @@ void Guard::observe(std::string_view signal, double value, double weight) {
   impl_->own.observe(*number, value, weight);
 }
 
+void Guard::announce_change() { impl_->announces_change = true; }
+
 Verdict Guard::check(const Attempt& attempt) { return impl_->check(attempt); }
 
 Verdict Guard::pass_over() { return impl_->pass_over(); }
@@ -258,6 +297,7 @@ void Guard::fail(std::string_view message) {
 
 void Guard::leave() noexcept {
   try {
+    impl_->sum_up();
     impl_->exchange.meet(Call::leave, impl_->position.batch);
   } catch (...) {
     // The ranks that stay report it.
@@ -273,7 +313,8 @@ void Guard::set_restore_points(std::vector<std::int64_t> batches) {
 std::string Guard::save() const {
   Json state = state_frame(impl_->communicator.rank(), impl_->communicator.size(),
                            impl_->options.data_order, impl_->position, impl_->exclusions());
-  state["skips"] = impl_->sequence.policy.save();
+  impl_->sequence.save(state);
+  if (impl_->announces_change) state["announces_change"] = true;
   state["signals"] = impl_->own.save();
   return dump_json(state);
 }
@@ -294,15 +335,14 @@ void Guard::load(std::string_view state) {
       throw InputError(*why);
     }
     const Position position = saved_position(fields);
-    Policy policy(impl_->options);
-    policy.load(fields.object("skips"));
+    const bool announces_change =
+        fields.has("announces_change") && fields.boolean("announces_change");
     saved_ranks = fields.small_integer("rank_count");
     const bool is_mine =
         saved_ranks == communicator.size() && fields.small_integer("rank") == communicator.rank();
-    impl_->own.load(fields.object("signals"), is_mine);
-    impl_->sequence.policy = std::move(policy);
+    impl_->sequence.load(fields, [&] { impl_->own.load(fields.object("signals"), is_mine); });
     impl_->position = position;
-    impl_->sequence.forget_retry();
+    impl_->announces_change = announces_change;
   } catch (const InputError& error) {
     throw InputError(fmt::format("the saved state cannot be used: {}", error.what()));
   }
@@ -323,6 +363,10 @@ std::unique_ptr<Guard> GuardInternals::make(Communicator& communicator, GuardOpt
 void GuardInternals::scan_state_with(Guard& guard,
                                      std::function<std::optional<std::string>()> scan) {
   guard.impl_->scan_state = std::move(scan);
+}
+
+const Course& GuardInternals::course_of_loss(const Guard& guard) {
+  return guard.impl_->sequence.experience()[loss_signal].course();
 }
 
 void GuardInternals::doubt_weights(Guard& guard) { guard.impl_->doubts_weights = true; }

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "decide/course.hpp"
 #include "spikeguard/guard.hpp"
 #include "storage/files.hpp"
 
@@ -17,6 +18,7 @@ struct GuardInternals {
   /// Where the guard would scan the weights, it calls this instead, for the name of the first
   /// tensor of this rank's state that is not finite and should be.
   static void scan_state_with(Guard& guard, std::function<std::optional<std::string>()> scan);
+  static const Course& course_of_loss(const Guard& guard);
   /// Has the next check scan the weights.
   static void doubt_weights(Guard& guard);
   /// Drops what was observed of a batch that will get no verdict.

@@ -9,17 +9,6 @@
 #include "spikeguard/errors.hpp"
 
 namespace spikeguard {
-namespace {
-
-/// A number of three digits that is strictly above `value`; empty where there is none.
-std::optional<std::string> setting_above(double value) {
-  // Rounding to three digits takes off at most 0.5%.
-  const double above = value > 0 ? value * 1.0051 : 1;
-  if (!std::isnormal(above) || above > 1e308) return std::nullopt;
-  return fmt::format("{:.3g}", above);
-}
-
-}  // namespace
 
 DetectorOptions DetectorOptions::lightning() {
   return {.window = 10, .warmup = 1, .rtol = 2.0, .rule = Rule::lightning};
@@ -88,26 +77,17 @@ void read_detector_options(const Fields& fields, DetectorOptions& options) {
   options = read;
 }
 
-std::string remedy(const DetectorOptions& options, std::string_view prefix, double value,
-                   const Judgement& judgement) {
-  const auto advise = [prefix](std::string_view field, std::string_view setting) {
-    return fmt::format("{}{} {} would have let it pass", printable(prefix), field, setting);
-  };
-  const auto only_report = [prefix] {
-    return fmt::format("{}on_spike observe would only have reported it", printable(prefix));
-  };
+std::string lenient_option(const DetectorOptions& options, std::string_view prefix,
+                           const Judgement& judgement) {
   const bool adaptive = options.rule == Rule::adaptive;
-  if (!std::isfinite(value)) {
-    // Lightning without tolerances takes a NaN for a value that got worse.
-    const bool passes = std::isnan(value) ? adaptive || options.atol || options.rtol
-                                          : worse_direction(options.mode) * value < 0;
-    return passes && options.finite_only ? advise("finite_only", "false") : only_report();
+  const double present = adaptive ? options.threshold : std::abs(options.rtol.value_or(0));
+  if (judgement.event == EventKind::non_finite || !std::isnormal(judgement.score) ||
+      judgement.score > 2 * present) {
+    return {};
   }
-  if (const auto setting = setting_above(judgement.score); setting && judgement.score > 0) {
-    return advise(adaptive ? "threshold" : "rtol", *setting);
-  }
-  const auto distance = setting_above(std::abs(value - judgement.expected));
-  return distance ? advise("atol", *distance) : only_report();
+  // Rounding to three digits takes off at most 0.5%.
+  return fmt::format("{}{} {:.3g}", printable(prefix), adaptive ? "threshold" : "rtol",
+                     judgement.score * 1.0051);
 }
 
 }  // namespace spikeguard

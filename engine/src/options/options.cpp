@@ -217,7 +217,8 @@ void read_options(const Json& json, GuardOptions& options) {
   // A file written by hand may leave the version out.
   if (fields.has("version")) fields.version(options_version);
   fields.allow_only({"version", "preset", "on_spike", "loss", "grad_norm", "signals",
-                     "on_non_finite_gradient", "max_grad_norm", "lookback", "budget", "rollback"});
+                     "on_non_finite_gradient", "max_grad_norm", "lookback", "budget", "rollback",
+                     "watch"});
   GuardOptions result = options;
   if (fields.has("preset")) {
     if (fields.text("preset") != "lightning") fields.refuse("preset", "\"lightning\"");
@@ -237,6 +238,7 @@ void read_options(const Json& json, GuardOptions& options) {
   }
   fields.read("max_grad_norm", result.max_grad_norm);
   fields.read("lookback", result.lookback);
+  fields.read("watch", result.watch);
   if (fields.has("budget")) read_budget(fields.object("budget"), result.budget);
   if (fields.has("rollback")) read_rollback_options(fields.object("rollback"), result.rollback);
   validate(result);

@@ -21,14 +21,17 @@ using Sections = std::map<std::string, std::string>;
 // Batches that a level shift can take to show, on top of the rollback's lookback.
 constexpr std::int64_t detection_delay = 16;
 
-// The newest `keep`, the newest that is old enough for a rollback, and the next in line for that.
+// The newest `keep`, the newest that is old enough for a rollback, the next in line for that, and
+// the newest that is known to be good.
 std::vector<std::int64_t> worth_keeping(const std::vector<std::int64_t>& points, int keep,
-                                        std::int64_t reach) {
+                                        std::int64_t reach, const Course& loss) {
   const auto too_young = std::ranges::upper_bound(points, points.back() - reach);
+  const auto unproven = std::ranges::upper_bound(points, loss.good_batch());
   std::vector<std::int64_t> kept;
   for (auto point = points.begin(); point != points.end(); ++point) {
     const bool anchors = keep > 1 && (point == too_young || point + 1 == too_young);
-    if (points.end() - point <= keep || anchors) kept.push_back(*point);
+    const bool is_good = (keep > 1 || !loss.is_well()) && point + 1 == unproven;
+    if (points.end() - point <= keep || anchors || is_good) kept.push_back(*point);
   }
   return kept;
 }
@@ -105,7 +108,8 @@ bool Checkpoints::save(std::string_view shared, std::string_view own, bool weigh
 
 // Files of an abandoned history that lie ahead are left until the run has passed them.
 void Checkpoints::prune() {
-  set_points(worth_keeping(points_, keep_, guard_.options().rollback.lookback + detection_delay));
+  set_points(worth_keeping(points_, keep_, guard_.options().rollback.lookback + detection_delay,
+                           GuardInternals::course_of_loss(guard_)));
   detail::on_rank_zero(communicator_, [&] {
     for (const std::int64_t batch : folder_->batches()) {
       if (batch < points_.back() && !std::ranges::binary_search(points_, batch)) {

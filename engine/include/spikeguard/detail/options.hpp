@@ -39,7 +39,7 @@ void validate(const GuardOptions& options);
 ///      "max_grad_norm": null, "lookback": 0, "budget": {...}, "rollback": {...}}
 Json options_to_json(const GuardOptions& options);
 /// Overrides `options` with the fields that are there, then validates. Unknown keys are refused.
-/// Also takes "preset": "lightning" and "on_spike", which apply before the other fields.
+/// Also takes "watch", and "preset": "lightning" and "on_spike", which apply before the others.
 void read_options(const Json& json, GuardOptions& options);
 
 /// Throw InputError that lists the allowed names.
@@ -64,9 +64,9 @@ Json detector_options_to_json(const DetectorOptions& options);
 /// `rule` first brings that rule's defaults.
 void read_detector_options(const Fields& fields, DetectorOptions& options);
 
-/// The end of an event's sentence: which option would have let `value` pass, such as
-/// "loss.threshold 9.4 would have let it pass".
-std::string remedy(const DetectorOptions& options, std::string_view prefix, double value,
-                   const Judgement& judgement);
+/// The setting that would have let a value pass, such as "loss.threshold 9.4". Empty beyond twice
+/// the present one, where following it would switch the guard off.
+std::string lenient_option(const DetectorOptions& options, std::string_view prefix,
+                           const Judgement& judgement);
 
 }  // namespace spikeguard

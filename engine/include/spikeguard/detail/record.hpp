@@ -94,6 +94,10 @@ class Exclusions {
   const SkipLine* skip_at(std::int64_t batch) const;
   /// The rollbacks in force, in the order of their batches.
   std::vector<const RollbackLine*> rollbacks() const;
+  /// The last of those, or null.
+  const RollbackLine* last_rollback() const {
+    return rollbacks_.empty() ? nullptr : &rollback_line(rollbacks_.back());
+  }
   /// How many rollbacks there were, superseded ones too.
   int rollback_count() const { return rollback_count_; }
   /// The product of the cuts in force, each for `lr_batches` batches after its range.

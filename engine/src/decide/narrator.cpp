@@ -1,0 +1,103 @@
+#include "decide/narrator.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "decide/wording.hpp"
+#include "spikeguard/detail/adapter.hpp"
+
+namespace spikeguard {
+namespace {
+
+// An incident is over after this many batches with no event.
+constexpr std::int64_t calm_batches = 3;
+
+// Two events of an incident tell the same story if this is the same.
+std::string turn_of(const Verdict& verdict, const Event& event) {
+  const bool gives_up = verdict.action == Action::raise;
+  return fmt::format("{} {} {} {} {} {}", event.signal, to_string(event.kind),
+                     to_string(event.action), event.ranks.size() == 1 ? event.ranks.front() : -1,
+                     event.remedy.empty(), gives_up ? "" : verdict.reason);
+}
+
+}  // namespace
+
+bool Narrator::is_news(const Verdict& verdict) {
+  const Event& cause = detail::deciding_event(verdict);
+  if (!incident_) incident_ = {.batches = {verdict.batch, verdict.batch}};
+  Incident& incident = *incident_;
+  const bool is_first = incident.turns.empty();
+  const bool is_new_turn = incident.turns.insert(turn_of(verdict, cause)).second;
+  // The gradient follows whatever happens to the loss.
+  const bool is_echo = cause.signal == grad_norm_name && cause.action == Action::observe;
+  const bool interrupts = verdict.action >= Action::rollback && !watched_;
+  const bool news = is_first || interrupts || cause.transient || (is_new_turn && !is_echo);
+
+  if (verdict.action > incident.action) {
+    incident.action = verdict.action;
+    incident.batches.first = verdict.batch;
+    incident.count = 0;
+  }
+  if (verdict.action == incident.action) ++incident.count;
+  incident.batches.last = verdict.batch;
+  if (news || verdict.action == incident.action) incident.is_told = news;
+  return news;
+}
+
+std::optional<std::string> Narrator::sum_up() {
+  const auto incident = std::exchange(incident_, std::nullopt);
+  if (!incident || incident->is_told || incident->action == Action::observe) return std::nullopt;
+  return fmt::format("batches {}-{}: the same in {} of them in all; each time {}.",
+                     incident->batches.first, incident->batches.last, incident->count,
+                     what_is_done(incident->action, watched_));
+}
+
+// Speaks up at a rank's third such batch and each time that count has doubled, if the other ranks
+// together have far fewer.
+std::optional<std::string> Narrator::count(const Event& event) {
+  const bool sudden = event.kind == EventKind::spike || event.kind == EventKind::non_finite;
+  if (ranks_ == 1 || !sudden || event.ranks.size() != 1 || event.host.empty()) return std::nullopt;
+  if (event.action == Action::observe && !event.transient) return std::nullopt;
+  SpoiltBatches& spoilt = spoilt_by_rank_[event.ranks.front()];
+  const bool is_same_fault = spoilt.count > 0 && spoilt.last == event.batch;
+  spoilt.last = event.batch;
+  if (is_same_fault) return std::nullopt;
+  ++spoilt.count;
+  ++spoilt_in_all_;
+  if (event.transient) ++spoilt.transient;
+  if (spoilt.count < spoilt.report_at || 4 * spoilt.count < 3 * spoilt_in_all_) return std::nullopt;
+  spoilt.report_at = 2 * spoilt.count;
+
+  // Only a result that does not repeat is evidence against the hardware.
+  const std::string advice =
+      spoilt.transient > 0
+          ? fmt::format("{} of them did not repeat, so check its hardware", spoilt.transient)
+          : "check the data that it reads, and whether those batches are sound on another host";
+  return fmt::format(
+      "rank {} on host {} was at fault in {} of the {} batches that a single rank spoilt; {}",
+      event.ranks.front(), printable(event.host), spoilt.count, spoilt_in_all_, advice);
+}
+
+std::vector<std::string> Narrator::lines_for(const Verdict& verdict) {
+  std::vector<std::string> lines;
+  const bool is_over = incident_ && (verdict.batch - incident_->batches.last > calm_batches ||
+                                     verdict.batch <= incident_->batches.last);
+  if (is_over) {
+    if (auto line = sum_up()) lines.push_back(std::move(*line));
+  }
+  if (verdict.events.empty()) return lines;
+  if (is_news(verdict)) lines.push_back(describe(verdict, watched_));
+  for (const Event& event : verdict.events) {
+    if (auto line = count(event)) lines.push_back(std::move(*line));
+  }
+  if (verdict.rollback && !watched_) rolled_back_ = verdict.rollback->excluded;
+  return lines;
+}
+
+bool Narrator::has_told_of_excluding(std::int64_t batch) const {
+  return rolled_back_ && batch <= rolled_back_->last;
+}
+
+}  // namespace spikeguard
