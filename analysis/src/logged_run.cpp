@@ -116,7 +116,7 @@ Tuning tune_logs(const std::vector<std::string>& paths, const logs::ReadOptions&
   for (const std::string& path : paths) {
     LoggedRun run(path, read);
     if (run.series().counts_batches) take_detectors(run.series(), options_of(run), request.options);
-    if (const auto& own = run.exclusions(); own && !own->lines().empty() && !count_excluded) {
+    if (const auto& own = run.exclusions(); own && !own->ranges().empty() && !count_excluded) {
       add_excluded_as_bad(*own, all.size(), request);
       read.on_note(
           "The batches that the run skipped are taken for real faults; see --count-excluded.");

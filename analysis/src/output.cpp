@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <cctype>
 #include <cerrno>
 #include <cmath>
 #include <cstdio>
@@ -63,6 +65,17 @@ std::string rank_list(const Event& event) {
   if (event.ranks.empty()) return "";
   const std::string named = name_ranks(event.ranks);
   return named.substr(named.find(' ') + 1);
+}
+
+std::string shell_word(std::string_view text) {
+  const auto is_plain = [](char c) {
+    return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
+           std::strchr("_-./+,:@", c) != nullptr;
+  };
+  if (std::ranges::all_of(text, is_plain)) return std::string(text);
+  std::string word = "'";
+  for (const char c : printable(text)) word += c == '\'' ? "'\\''" : std::string(1, c);
+  return word + "'";
 }
 
 OutputFile::OutputFile(std::string_view option, std::filesystem::path file,

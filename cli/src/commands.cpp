@@ -4,6 +4,7 @@
 #include <chrono>
 #include <csignal>
 #include <iostream>
+#include <iterator>
 #include <thread>
 
 #include <fmt/format.h>
@@ -131,7 +132,7 @@ void print_next_steps(const std::string& out) {
       "  trainer  spikeguard-train --out run --steps 1000 --config {}\n"
       "  Python   guard = spikeguard.Guard(model, optimizer, config={}), then guard.step(loss)\n"
       "  C++      spikeguard::GuardOptions options; options.load({});\n",
-      printable(out), shell_word(out), dump_json(out), dump_json(out)));
+      printable(out), analysis::shell_word(out), dump_json(out), dump_json(out)));
 }
 
 void print_record(const std::filesystem::path& file, const ExclusionRecord& record) {
@@ -146,6 +147,11 @@ void print_record(const std::filesystem::path& file, const ExclusionRecord& reco
   for (const std::string& sentence : analysis::recurrence_sentences(record.exclusions)) {
     print(sentence + '\n');
   }
+}
+
+void print_change(const std::string& what, const std::string& path, const ExtendedRecord& done) {
+  print(fmt::format("{}\n{}\n", what, analysis::exclusion_summary(done.exclusions)));
+  if (const auto setback = analysis::setback_note(path, done)) note(*setback);
 }
 
 }  // namespace
@@ -221,9 +227,21 @@ int ExcludeCommand::run() const {
   }
   const ExtendedRecord done =
       exclude_by_hand(path, analysis::lines_to_exclude(ranges, lightning, note), cli::note);
-  print(fmt::format("Added {} to {}{}.\n{}\n", counted(done.added, "batch", "batches"),
-                    done.is_new ? "the new file " : "", printable(done.file.string()),
-                    analysis::exclusion_summary(done.exclusions)));
+  print_change(
+      fmt::format("Added {} to {}{}.", counted(count_batches(done.changed), "batch", "batches"),
+                  done.is_new ? "the new file " : "", printable(done.file.string())),
+      path, done);
+  return exit_done;
+}
+
+int IncludeCommand::run() const {
+  if (ranges.empty()) throw InputError("nothing to include: give a RANGE, such as 120 or 340-360");
+  std::vector<BatchRange> wanted;
+  for (const std::string& word : ranges) {
+    std::ranges::copy(analysis::parse_ranges(word), std::back_inserter(wanted));
+  }
+  const ExtendedRecord done = include_by_hand(path, wanted, note, cli::note);
+  print_change(analysis::inclusion_sentence(done), path, done);
   return exit_done;
 }
 

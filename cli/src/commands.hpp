@@ -73,4 +73,12 @@ struct ExcludeCommand {
   int run() const;
 };
 
+struct IncludeCommand {
+  std::string path;
+  std::vector<std::string> ranges;
+  std::string note;
+
+  int run() const;
+};
+
 }  // namespace spikeguard::cli

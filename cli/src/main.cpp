@@ -141,13 +141,17 @@ std::string add_flags(CLI::App& app, cli::InspectCommand& command) {
   return "  spikeguard inspect run\n";
 }
 
+void add_range_flags(CLI::App& app, std::vector<std::string>& ranges, std::string& note) {
+  app.add_option("RANGE", ranges, "Batch indices from 0, as N or A-B with both ends")
+      ->type_name("");
+  app.add_option("--note", note, "Why; `inspect` shows it")->type_name("TEXT");
+}
+
 std::string add_flags(CLI::App& app, cli::ExcludeCommand& command) {
   app.add_option("PATH", command.path, std::string(record_help) + "; it is created if need be")
       ->required()
       ->type_name("");
-  app.add_option("RANGE", command.ranges, "Batch indices from 0, as N or A-B with both ends")
-      ->type_name("");
-  app.add_option("--note", command.note, "Why; `inspect` shows it")->type_name("TEXT");
+  add_range_flags(app, command.ranges, command.note);
   const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
     return app.add_option(name, value, help)->type_name(type)->group("Importing from Lightning");
   };
@@ -164,6 +168,14 @@ std::string add_flags(CLI::App& app, cli::ExcludeCommand& command) {
          "\n"
          "  spikeguard exclude run 120 340-360 --note 'bad shard'\n"
          "  spikeguard exclude run --from-lightning skip_batches.json --epoch 0 --accumulate 4\n";
+}
+
+std::string add_flags(CLI::App& app, cli::IncludeCommand& command) {
+  app.add_option("PATH", command.path, record_help)->required()->type_name("");
+  add_range_flags(app, command.ranges, command.note);
+  return "The run must not be live. When it is started again, it goes back to before the batches.\n"
+         "\n"
+         "  spikeguard include run 30-50 --note 'the loss had a bug'\n";
 }
 
 int parse_and_run(std::vector<std::string> arguments) {
@@ -190,6 +202,7 @@ int parse_and_run(std::vector<std::string> arguments) {
   add("convert", cli::ConvertCommand{}, "Print a log as CSV: step,loss,grad_norm");
   add("inspect", cli::InspectCommand{}, "Show which batches a run excluded, and why");
   add("exclude", cli::ExcludeCommand{}, "Exclude batches by hand");
+  add("include", cli::IncludeCommand{}, "Take exclusions back, so that the batches are trained on");
 
   try {
     std::ranges::reverse(arguments);

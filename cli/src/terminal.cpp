@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cerrno>
 #include <chrono>
 #include <cstring>
@@ -96,17 +95,6 @@ std::string wrapped(std::string_view text, std::size_t indent) {
     text.remove_prefix(space + 1);
   }
   return out.append(text) + '\n';
-}
-
-std::string shell_word(std::string_view text) {
-  const auto is_plain = [](char c) {
-    return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
-           std::strchr("_-./+,:@", c) != nullptr;
-  };
-  if (std::ranges::all_of(text, is_plain)) return std::string(text);
-  std::string word = "'";
-  for (const char c : printable(text)) word += c == '\'' ? "'\\''" : std::string(1, c);
-  return word + "'";
 }
 
 }  // namespace spikeguard::cli

@@ -25,7 +25,5 @@ std::string table_line(const analysis::Table& table, const analysis::Cells& cell
 
 /// Breaks at spaces into lines of about 100 columns, all but the first after `indent` spaces.
 std::string wrapped(std::string_view text, std::size_t indent);
-/// A word that a shell takes as it is.
-std::string shell_word(std::string_view text);
 
 }  // namespace spikeguard::cli

@@ -10,7 +10,7 @@ from . import _engine
 from ._analysis import Tuning, replay, tune
 from ._detector import Detector, Judgement
 from ._errors import AnomalyError, Error, InputError, RankFailure, TrainingSpikeException
-from ._exclusions import Exclusions, exclude, read_exclusions
+from ._exclusions import Exclusions, exclude, include, read_exclusions
 from ._finding import Finding
 from ._scan import ScanResult, scan
 from ._verdict import Event, Position, Rollback, Verdict
@@ -37,6 +37,7 @@ __all__ = [
     "Verdict",
     "detect_anomaly",
     "exclude",
+    "include",
     "read_exclusions",
     "replay",
     "scan",

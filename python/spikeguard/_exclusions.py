@@ -20,7 +20,10 @@ class Exclusions:
     ranges: list[range]
     """Sorted, and merged where they touch."""
     lines: list[dict[str, Any]]
-    """The decisions that are in force, with the fields of the file."""
+    """The decisions that are in force, with the fields of the file.
+
+    An `include` line among them takes its range out of the lines before it.
+    """
 
     def __iter__(self) -> Iterator[int]:
         return chain.from_iterable(self.ranges)
@@ -46,9 +49,20 @@ def exclude(path: PathLike, *batches: int | range, note: str = "") -> None:
     """Adds batches to an excluded-batches file, or a run folder's, as `spikeguard exclude` does.
 
     A new `path` becomes a run's folder, unless it ends in `.jsonl` or `.json`. A range that was
-    added before is not added again. Refuses while a run has the file in use.
+    added before is not added again. Refuses while a run has the file in use, and warns if the run
+    can no longer resume from its newest checkpoint.
     """
     _engine.exclude(path, [first_and_last(each) for each in batches], note, report)
+
+
+def include(path: PathLike, *batches: int | range, note: str = "") -> None:
+    """Takes back the exclusion of batches, whoever excluded them, as `spikeguard include` does.
+
+    `path` is an excluded-batches file or a run's folder, and must exist. Batches that are not
+    excluded are passed over. Refuses while a run has the file in use, and warns if the run can no
+    longer resume from its newest checkpoint.
+    """
+    _engine.include(path, [first_and_last(each) for each in batches], note, report)
 
 
 def first_and_last(batches: int | range) -> tuple[int, int]:

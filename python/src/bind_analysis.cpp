@@ -75,7 +75,18 @@ void exclude_ranges(const std::filesystem::path& path, const Ranges& ranges,
   std::vector<ExcludeLine> lines;
   lines.reserve(ranges.size());
   for (const auto& [first, last] : ranges) lines.push_back({{first, last}, note});
-  exclude_by_hand(path, lines, warn);
+  const ExtendedRecord done = exclude_by_hand(path, lines, warn);
+  if (const auto setback = analysis::setback_note(path, done)) warn(*setback);
+}
+
+void include_ranges(const std::filesystem::path& path, const Ranges& ranges,
+                    const std::string& note, const analysis::Notify& warn) {
+  std::vector<BatchRange> wanted;
+  wanted.reserve(ranges.size());
+  for (const auto& [first, last] : ranges) wanted.push_back({first, last});
+  const ExtendedRecord done = include_by_hand(path, wanted, note, warn);
+  if (done.changed.empty()) warn(analysis::inclusion_sentence(done));
+  if (const auto setback = analysis::setback_note(path, done)) warn(*setback);
 }
 
 }  // namespace
@@ -87,6 +98,7 @@ void bind_analysis(nb::module_& module) {
              "ranks"_a.none(), "bad_steps"_a, "out"_a.none());
   module.def("read_exclusions", &exclusions_in_force);
   module.def("exclude", &exclude_ranges);
+  module.def("include", &include_ranges);
 }
 
 }  // namespace spikeguard::python

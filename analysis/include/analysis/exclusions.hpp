@@ -10,7 +10,7 @@
 #include "analysis/output.hpp"
 #include "spikeguard/detail/record.hpp"
 
-// What `exclude` is asked to add to an excluded-batches file, and what `inspect` shows of one.
+// What `exclude` and `include` add to an excluded-batches file, and what `inspect` shows of one.
 
 namespace spikeguard::analysis {
 
@@ -41,6 +41,12 @@ Json record_json(const ExclusionRecord& record);
 Table exclusion_table(const Exclusions& exclusions);
 /// "4 batches are excluded: 3-5, 12."
 std::string exclusion_summary(const Exclusions& exclusions);
+/// What `include` did, or that it found nothing to do.
+std::string inclusion_sentence(const ExtendedRecord& done);
+/// Where the run at `path` will start after `exclude` or `include`, and how to undo that. Empty if
+/// it is not set back.
+std::optional<std::string> setback_note(const std::filesystem::path& path,
+                                        const ExtendedRecord& done);
 /// A sentence for each of the ranks and hosts that were at fault most often.
 std::vector<std::string> recurrence_sentences(const Exclusions& exclusions);
 

@@ -52,6 +52,8 @@ std::string counted(std::uint64_t count, std::string_view one, std::string_view 
 std::string name_range(BatchRange range);
 /// "0-3, 7".
 std::string rank_list(const Event& event);
+/// A word that a shell takes as it is.
+std::string shell_word(std::string_view text);
 
 /// A file that the user named for a result. Make it before the work, so that a bad name costs none.
 class OutputFile {

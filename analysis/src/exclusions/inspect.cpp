@@ -98,11 +98,40 @@ std::vector<std::string> line_details(const ExclusionLine& line) {
   return details;
 }
 
+constexpr std::size_t most_named_ranges = 12;
+
+// "3-5, 12". A long list is cut off.
+std::string name_ranges(const std::vector<BatchRange>& ranges, std::string_view between = ", ") {
+  std::string text;
+  for (std::size_t i = 0; i < ranges.size(); ++i) {
+    if (i == most_named_ranges) return text + " and more";
+    if (i > 0) text += between;
+    text += name_range(ranges[i]);
+  }
+  return text;
+}
+
+// What is left of a line that is partly taken back; nothing for any other.
+std::vector<BatchRange> rest_of_line(const Exclusions& exclusions, std::size_t line) {
+  std::vector<BatchRange> rest = exclusions.ranges_of(line);
+  std::erase(rest, range_of(exclusions.lines()[line]));
+  return rest;
+}
+
+std::optional<std::string> fate_detail(const Exclusions& exclusions, std::size_t line) {
+  if (exclusions.is_taken_back(line)) return "taken back by a later include";
+  if (exclusions.is_superseded(line)) return "superseded by a later rollback";
+  const std::vector<BatchRange> rest = rest_of_line(exclusions, line);
+  if (rest.empty()) return std::nullopt;
+  return "partly taken back; it still excludes " + name_ranges(rest);
+}
+
 Cells line_cells(const ExclusionLine& line) {
   const auto* skip = std::get_if<SkipLine>(&line);
   const Event* event = event_of(line);
+  const char* by_hand = std::holds_alternative<IncludeLine>(line) ? "include" : "exclude";
   Cells cells = {name_range(range_of(line)), "",
-                 event != nullptr ? std::string(to_string(event->action)) : "exclude",
+                 event != nullptr ? std::string(to_string(event->action)) : by_hand,
                  exclusion_reason(line)};
   if (event == nullptr) return cells;
   if (skip != nullptr) cells[1] = fmt::format("{}:{}", skip->epoch, skip->batch_in_epoch);
@@ -136,6 +165,9 @@ Json record_json(const ExclusionRecord& record) {
   for (std::size_t i = 0; i < exclusions.lines().size(); ++i) {
     lines.push_back(line_to_json(exclusions.lines()[i]));
     lines.back()["superseded"] = exclusions.is_superseded(i);
+    for (const BatchRange range : rest_of_line(exclusions, i)) {
+      lines.back()["remaining"].push_back(Json::array({range.first, range.last}));
+    }
   }
   Json recurring = Json::array();
   for (const Culprit& culprit : find_recurrence(exclusions).culprits) {
@@ -154,8 +186,10 @@ std::string exclusion_reason(const ExclusionLine& line) {
   if (const Event* event = event_of(line)) {
     return fmt::format("{} {}", event->signal, to_string(event->kind));
   }
-  const auto* range = std::get_if<ExcludeLine>(&line);
-  return range != nullptr && !range->note.empty() ? range->note : "by hand";
+  std::string note;
+  if (const auto* exclude = std::get_if<ExcludeLine>(&line)) note = exclude->note;
+  if (const auto* include = std::get_if<IncludeLine>(&line)) note = include->note;
+  return note.empty() ? "by hand" : note;
 }
 
 Table exclusion_table(const Exclusions& exclusions) {
@@ -172,7 +206,7 @@ Table exclusion_table(const Exclusions& exclusions) {
     const ExclusionLine& line = exclusions.lines()[i];
     table.rows.push_back(line_cells(line));
     std::vector<std::string> details = line_details(line);
-    if (exclusions.is_superseded(i)) details.emplace_back("superseded by a later rollback");
+    if (auto fate = fate_detail(exclusions, i)) details.push_back(std::move(*fate));
     for (std::string& detail : details) table.rows.push_back({"", "", std::move(detail)});
   }
   return table;
@@ -193,15 +227,40 @@ std::vector<std::string> recurrence_sentences(const Exclusions& exclusions) {
 }
 
 std::string exclusion_summary(const Exclusions& exclusions) {
-  constexpr std::size_t most_named = 12;
   const std::vector<BatchRange> ranges = exclusions.ranges();
   if (ranges.empty()) return "No batch is excluded.";
-  std::string text = counted(count_batches(ranges), "batch is", "batches are") + " excluded: ";
-  for (std::size_t i = 0; i < ranges.size(); ++i) {
-    if (i == most_named) return text + " and more.";
-    text += (i > 0 ? ", " : "") + name_range(ranges[i]);
+  return fmt::format("{} excluded: {}.", counted(count_batches(ranges), "batch is", "batches are"),
+                     name_ranges(ranges));
+}
+
+std::string inclusion_sentence(const ExtendedRecord& done) {
+  const std::string file = printable(done.file.string());
+  if (done.changed.empty()) {
+    return fmt::format("None of these batches is excluded, so nothing was added to {}.", file);
   }
-  return text + ".";
+  return fmt::format("Took back the exclusion of {} in {}.",
+                     counted(count_batches(done.changed), "batch", "batches"), file);
+}
+
+std::optional<std::string> setback_note(const std::filesystem::path& path,
+                                        const ExtendedRecord& done) {
+  if (!done.setback) return std::nullopt;
+  const auto& [newest, start, start_before, start_if_reversed] = *done.setback;
+  const std::string where = fmt::format(
+      "The newest checkpoint, at batch {}, does not fit the exclusions, so the run will {}.",
+      newest,
+      start ? fmt::format("resume from the checkpoint at batch {}", *start)
+            : "start from the beginning");
+  if (start == start_before) return where;
+  if (start_if_reversed != start_before || done.changed.size() > most_named_ranges) {
+    return fmt::format("{} To undo this before then, delete the last {} of {}.", where,
+                       done.lines_added == 1 ? "line" : counted(done.lines_added, "line"),
+                       printable(done.file.string()));
+  }
+  const bool included = std::holds_alternative<IncludeLine>(done.exclusions.lines().back());
+  return fmt::format("{} To undo this before then, run: spikeguard {} {} {}", where,
+                     included ? "exclude" : "include", shell_word(path.string()),
+                     name_ranges(done.changed, " "));
 }
 
 }  // namespace spikeguard::analysis

@@ -145,13 +145,12 @@ Json run_data(const Series& series, const Replay& replay) {
 Json exclusion_data(const Exclusions& exclusions) {
   Json ranges = Json::array();
   for (std::size_t i = 0; i < exclusions.lines().size(); ++i) {
-    if (exclusions.is_superseded(i)) continue;
-    const ExclusionLine& line = exclusions.lines()[i];
-    const BatchRange range = range_of(line);
-    ranges.push_back({{"first", range.first},
-                      {"last", range.last},
-                      {"text", fmt::format("excluded {}: {}", name_range(range),
-                                           excerpt(exclusion_reason(line), 120))}});
+    const std::string reason = excerpt(exclusion_reason(exclusions.lines()[i]), 120);
+    for (const BatchRange range : exclusions.ranges_of(i)) {
+      ranges.push_back({{"first", range.first},
+                        {"last", range.last},
+                        {"text", fmt::format("excluded {}: {}", name_range(range), reason)}});
+    }
   }
   std::vector<std::string> sentences = recurrence_sentences(exclusions);
   sentences.insert(sentences.begin(), exclusion_summary(exclusions));

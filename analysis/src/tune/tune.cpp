@@ -219,7 +219,9 @@ void add_excluded_as_bad(const Exclusions& exclusions, std::size_t log, TuneRequ
     const ExclusionLine& line = exclusions.lines()[i];
     const Event* event = std::holds_alternative<SkipLine>(line) ? event_of(line) : nullptr;
     if (event == nullptr) {
-      request.bad.push_back({log, range_of(line), BadSteps::Source::ignored});
+      for (const BatchRange range : exclusions.ranges_of(i)) {
+        request.bad.push_back({log, range, BadSteps::Source::ignored});
+      }
     } else if (severity(*event) * signal_options(options, event->signal).detector.threshold >=
                DetectorOptions{}.threshold) {
       request.bad.push_back({log, range_of(line), BadSteps::Source::skipped});

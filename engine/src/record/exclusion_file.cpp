@@ -11,7 +11,9 @@
 namespace spikeguard {
 namespace {
 
-constexpr int exclusions_version = 1;
+// A file keeps the first version until it needs the second, so that older readers can load it.
+constexpr int first_exclusions_version = 1;
+constexpr int version_with_includes = 2;
 constexpr std::string_view header_opening = R"({"type":"header",)";
 // No header is longer. More NULs than this once held lines, so they are damage.
 constexpr std::size_t longest_torn_header = 512;
@@ -39,7 +41,6 @@ bool is_torn_line(std::string_view text, bool after_header) {
 
 // A later header may add fields that the first did not know.
 void read_header_fields(const Fields& header, DataOrder& order) {
-  header.version(exclusions_version);
   for (const auto& [key, member] : data_order_fields) {
     if (!header.has(key)) continue;
     if (order.*member && order.*member != header.integer(key)) {
@@ -52,14 +53,16 @@ void read_header_fields(const Fields& header, DataOrder& order) {
 void read_exclusion_line(std::string_view text, ExclusionRecord& record, TextLayout& layout) {
   const Json json = parse_json(text, "it");
   if (json.is_object() && json.contains("type") && json["type"] == "header") {
-    read_header_fields(Fields(json), record.order);
+    const Fields header(json);
+    layout.version = std::max(layout.version, header.version(version_with_includes));
+    read_header_fields(header, record.order);
     layout.has_header = true;
   } else if (layout.has_header) {
     record.exclusions.add(line_from_json(json));
   } else {
     throw InputError(
         fmt::format("an excluded-batches file begins with the line {}\"version\":{}}}, not with {}",
-                    header_opening, exclusions_version, excerpt(text)));
+                    header_opening, first_exclusions_version, excerpt(text)));
   }
 }
 
@@ -125,7 +128,7 @@ std::string format_exclusions(const DataOrder* header, std::span<const Exclusion
     text += newline;
   };
   if (header != nullptr) {
-    Json json = {{"type", "header"}, {"version", exclusions_version}};
+    Json json = {{"type", "header"}, {"version", layout.version}};
     for (const auto& [key, member] : data_order_fields) {
       if (header->*member) json[key] = *(header->*member);
     }
@@ -224,7 +227,14 @@ void ExclusionFile::append(std::span<const ExclusionLine> lines) {
   if (lines.empty()) return;
   // An editor ignores the lock. Lines must go to the file that the next run will read.
   if (!file_ || file_->was_replaced() || file_->size() != layout_.size) attach();
-  write(format_exclusions(knows_more_ ? &order_ : nullptr, lines, layout_));
+  TextLayout needed = layout_;
+  const auto is_include = [](const auto& line) {
+    return std::holds_alternative<IncludeLine>(line);
+  };
+  if (std::ranges::any_of(lines, is_include)) needed.version = version_with_includes;
+  const bool needs_header = knows_more_ || needed.version != layout_.version;
+  write(format_exclusions(needs_header ? &order_ : nullptr, lines, needed));
+  layout_.version = needed.version;
   knows_more_ = false;
 }
 

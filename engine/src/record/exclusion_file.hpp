@@ -21,6 +21,8 @@ struct TextLayout {
   Encoding encoding = Encoding::utf8;
   bool crlf = false;
   bool has_header = false;
+  /// The highest format version that a header gives.
+  int version = 1;
   /// The last line that is kept has no newline.
   bool line_open = false;
   /// The bytes to keep. A crash left whatever follows them.

@@ -116,14 +116,23 @@ SkipLine get_skip_line(const Fields& fields) {
   return line;
 }
 
-Json typed_line_json(const ExcludeLine& line) {
-  Json json = {{"type", "exclude"}, {"first", line.range.first}, {"last", line.range.last}};
-  if (!line.note.empty()) json["note"] = line.note;
+Json noted_range_json(std::string_view type, BatchRange range, const std::string& note) {
+  Json json = {{"type", type}, {"first", range.first}, {"last", range.last}};
+  if (!note.empty()) json["note"] = note;
   return json;
 }
 
-ExcludeLine get_exclude_line(const Fields& fields) {
-  ExcludeLine line{.range = get_range_fields(fields)};
+Json typed_line_json(const ExcludeLine& line) {
+  return noted_range_json("exclude", line.range, line.note);
+}
+
+Json typed_line_json(const IncludeLine& line) {
+  return noted_range_json("include", line.range, line.note);
+}
+
+template <class Line>
+Line get_noted_range(const Fields& fields) {
+  Line line{.range = get_range_fields(fields)};
   fields.read("note", line.note);
   return line;
 }
@@ -165,9 +174,10 @@ ExclusionLine line_from_json(const Json& json) {
   const Fields fields(json);
   const std::string type = fields.text("type");
   if (type == "skip") return get_skip_line(fields);
-  if (type == "exclude") return get_exclude_line(fields);
+  if (type == "exclude") return get_noted_range<ExcludeLine>(fields);
+  if (type == "include") return get_noted_range<IncludeLine>(fields);
   if (type == "rollback") return get_rollback_line(fields);
-  fields.refuse("type", "skip, exclude or rollback");
+  fields.refuse("type", "skip, exclude, include or rollback");
 }
 
 void BatchSet::insert(BatchRange range) {
@@ -181,9 +191,14 @@ void BatchSet::insert(BatchRange range) {
   last_by_first_.emplace_hint(next, range.first, range.last);
 }
 
-void BatchSet::erase_from(std::int64_t batch) {
-  last_by_first_.erase(last_by_first_.lower_bound(batch), last_by_first_.end());
-  if (const auto cut = range_around(batch)) last_by_first_[cut->first] = batch - 1;
+void BatchSet::erase(BatchRange range) {
+  if (range.last < range.first) return;
+  const auto at_start = range_around(range.first);
+  const auto at_end = range_around(range.last);
+  last_by_first_.erase(last_by_first_.lower_bound(range.first),
+                       last_by_first_.upper_bound(range.last));
+  if (at_start && at_start->first < range.first) last_by_first_[at_start->first] = range.first - 1;
+  if (at_end && at_end->last > range.last) last_by_first_[range.last + 1] = at_end->last;
 }
 
 std::optional<BatchRange> BatchSet::range_around(std::int64_t batch) const {
@@ -201,11 +216,22 @@ std::vector<BatchRange> BatchSet::ranges() const {
   return all;
 }
 
+std::vector<BatchRange> BatchSet::ranges_in(BatchRange bounds) const {
+  std::vector<BatchRange> parts;
+  if (bounds.last < bounds.first) return parts;
+  auto next = last_by_first_.lower_bound(range_around(bounds.first).value_or(bounds).first);
+  for (; next != last_by_first_.end() && next->first <= bounds.last; ++next) {
+    parts.push_back({std::max(next->first, bounds.first), std::min(next->second, bounds.last)});
+  }
+  return parts;
+}
+
 BatchRange range_of(const ExclusionLine& line) {
   if (const auto* skip = std::get_if<SkipLine>(&line)) {
     return {skip->event.batch, skip->event.batch};
   }
   if (const auto* exclude = std::get_if<ExcludeLine>(&line)) return exclude->range;
+  if (const auto* include = std::get_if<IncludeLine>(&line)) return include->range;
   return std::get<RollbackLine>(line).rollback.excluded;
 }
 
@@ -214,27 +240,71 @@ void Exclusions::add(ExclusionLine line) {
   const std::size_t index = lines_.size();
   if (std::holds_alternative<SkipLine>(line)) {
     skips_.emplace(range.first, index);
+  } else if (std::holds_alternative<ExcludeLine>(line)) {
+    excludes_.emplace(range.first, index);
   } else if (std::holds_alternative<RollbackLine>(line)) {
     supersede_from(range.first);
     const std::int64_t reach = rollbacks_.empty() ? range.last : rollbacks_.back().reach;
     rollbacks_.push_back({index, std::max(reach, range.last)});
     ++rollback_count_;
   }
-  (std::holds_alternative<ExcludeLine>(line) ? by_hand_ : by_guard_).insert(range);
+  fates_.push_back(Fate::in_force);
+  remaining_.emplace_back();
+  if (std::holds_alternative<IncludeLine>(line)) {
+    take_back(range);
+  } else {
+    remaining_.back().insert(range);
+    (std::holds_alternative<ExcludeLine>(line) ? by_hand_ : by_guard_).insert(range);
+    included_.erase(range);
+  }
   lines_.push_back(std::move(line));
-  superseded_.push_back(false);
 }
 
 void Exclusions::supersede_from(std::int64_t batch) {
   for (auto skip = skips_.lower_bound(batch); skip != skips_.end(); skip = skips_.erase(skip)) {
-    superseded_[skip->second] = true;
+    abandon(skip->second);
   }
   while (!rollbacks_.empty() && rollback_line(rollbacks_.back()).rollback.excluded.first >= batch) {
-    superseded_[rollbacks_.back().line] = true;
+    abandon(rollbacks_.back().line);
     rollbacks_.pop_back();
   }
-  by_guard_.erase_from(batch);
-  if (!rollbacks_.empty()) by_guard_.insert({batch, rollbacks_.back().reach});
+  // The rollbacks that stay may reach past `batch`, with holes where batches were taken back.
+  const BatchRange later{batch, max_batch};
+  by_guard_.erase(later);
+  for (auto kept = rollbacks_.rbegin(); kept != rollbacks_.rend() && kept->reach >= batch; ++kept) {
+    for (const BatchRange part : remaining_[kept->line].ranges_in(later)) by_guard_.insert(part);
+  }
+}
+
+void Exclusions::abandon(std::size_t line) {
+  fates_[line] = Fate::abandoned;
+  remaining_[line] = {};
+}
+
+void Exclusions::take_back(BatchRange range) {
+  for (const BatchRange part : ranges_in(range)) {
+    included_.insert(part);
+    ever_included_.insert(part);
+  }
+  const auto take_from_each = [&](LinesByBatch& lines, std::int64_t earliest) {
+    auto entry = lines.lower_bound(earliest);
+    while (entry != lines.end() && entry->first <= range.last) {
+      entry = take_from(entry->second, range) ? lines.erase(entry) : std::next(entry);
+    }
+  };
+  take_from_each(skips_, range.first);
+  // Exclude lines can be very many, and one that begins anywhere before may reach into the range.
+  if (!by_hand_.ranges_in(range).empty()) take_from_each(excludes_, 0);
+  std::erase_if(rollbacks_,
+                [&](const RollbackInForce& entry) { return take_from(entry.line, range); });
+  by_guard_.erase(range);
+  by_hand_.erase(range);
+}
+
+bool Exclusions::take_from(std::size_t line, BatchRange range) {
+  remaining_[line].erase(range);
+  if (remaining_[line].empty()) fates_[line] = Fate::taken_back;
+  return is_taken_back(line);
 }
 
 const RollbackLine& Exclusions::rollback_line(const RollbackInForce& entry) const {
@@ -251,6 +321,14 @@ bool Exclusions::contains(std::int64_t batch) const { return some_range_around(b
 std::vector<BatchRange> Exclusions::ranges() const {
   BatchSet all = by_hand_;
   for (const BatchRange range : by_guard_.ranges()) all.insert(range);
+  return all.ranges();
+}
+
+std::vector<BatchRange> Exclusions::ranges_in(BatchRange bounds) const {
+  BatchSet all;
+  for (const BatchSet* set : {&by_hand_, &by_guard_}) {
+    for (const BatchRange range : set->ranges_in(bounds)) all.insert(range);
+  }
   return all.ranges();
 }
 

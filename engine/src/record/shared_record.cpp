@@ -1,12 +1,52 @@
 #include "record/shared_record.hpp"
 
-#include <unordered_set>
+#include <algorithm>
+#include <map>
+#include <set>
 #include <vector>
 
 #include "spikeguard/detail/adapter.hpp"
 #include "spikeguard/detail/record.hpp"
 
 namespace spikeguard {
+namespace {
+
+// The lines of `given` that `own` lacks. An include line and a line that excludes the same batches
+// mean something else in the other order, so `own` has them only if it has them in this one.
+std::vector<ExclusionLine> lines_to_take_over(std::span<const ExclusionLine> given,
+                                              std::span<const ExclusionLine> own) {
+  // The same line can stand twice, with a line between that superseded the first.
+  std::map<std::string, std::set<std::size_t>> unmatched;
+  for (std::size_t place = 0; place < own.size(); ++place) {
+    unmatched[dump_json(line_to_json(own[place]))].insert(place);
+  }
+  // Where the given lines so far stand in `own`, or will stand.
+  std::vector<std::pair<BatchRange, std::size_t>> including;
+  std::vector<std::pair<BatchRange, std::size_t>> excluding;
+  std::vector<ExclusionLine> fresh;
+  for (const ExclusionLine& line : given) {
+    const bool includes = std::holds_alternative<IncludeLine>(line);
+    const BatchRange range = range_of(line);
+    std::size_t earliest = 0;
+    for (const auto& [other, place] : includes ? excluding : including) {
+      if (other.first > range.last || other.last < range.first) continue;
+      earliest = std::max(earliest, place + 1);
+    }
+    std::set<std::size_t>& places = unmatched[dump_json(line_to_json(line))];
+    const auto match = places.lower_bound(earliest);
+    const bool is_fresh = match == places.end();
+    (includes ? including : excluding)
+        .emplace_back(range, is_fresh ? own.size() + fresh.size() : *match);
+    if (is_fresh) {
+      fresh.push_back(line);
+    } else {
+      places.erase(match);
+    }
+  }
+  return fresh;
+}
+
+}  // namespace
 
 SharedRecord::SharedRecord(Communicator& communicator, const GuardOptions& options, Files& files)
     : communicator_(communicator) {
@@ -26,25 +66,10 @@ SharedRecord::SharedRecord(Communicator& communicator, const GuardOptions& optio
 
 // Returns the lines in force as JSON Lines.
 std::string SharedRecord::open(const GuardOptions& options, Files& files) {
-  std::string text;
-  // The same line can stand twice, with a rollback between that superseded the first.
-  std::unordered_multiset<std::string> unmatched;
-  const auto take = [&](const ExclusionRecord& record, bool is_own) {
-    for (const std::string& warning : record.warnings)
+  const auto warn = [&](const ExclusionRecord& record) {
+    for (const std::string& warning : record.warnings) {
       detail::report(communicator_, options, warning);
-    std::vector<ExclusionLine> fresh;
-    for (const ExclusionLine& line : record.exclusions.lines()) {
-      const std::string dump = dump_json(line_to_json(line));
-      if (is_own) {
-        unmatched.insert(dump);
-      } else if (const auto match = unmatched.find(dump); match != unmatched.end()) {
-        unmatched.erase(match);
-        continue;
-      }
-      text += dump + "\n";
-      fresh.push_back(line);
     }
-    return fresh;
   };
 
   // Read first, so that a bad path leaves nothing behind.
@@ -54,15 +79,22 @@ std::string SharedRecord::open(const GuardOptions& options, Files& files) {
     given = read_exclusions(path);
     require_same_order(path, given->order, options.data_order);
   }
+  std::span<const ExclusionLine> own;
   if (!options.directory.empty()) {
     files.create_folders(options.directory);
     file_.emplace(options.directory / exclusion_file_name, options.data_order, files);
-    take(file_->record(), true);
+    warn(file_->record());
+    own = file_->record().exclusions.lines();
   }
+  std::vector<ExclusionLine> fresh;
   if (given) {
-    const auto fresh = take(*given, false);
-    if (file_ && !fresh.empty()) file_->append(fresh);
+    warn(*given);
+    fresh = lines_to_take_over(given->exclusions.lines(), own);
+    if (file_) file_->append(fresh);
   }
+  std::string text;
+  for (const ExclusionLine& line : own) text += dump_json(line_to_json(line)) + "\n";
+  for (const ExclusionLine& line : fresh) text += dump_json(line_to_json(line)) + "\n";
   return text;
 }
 

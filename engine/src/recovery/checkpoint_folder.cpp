@@ -47,6 +47,12 @@ std::uint32_t extend_crc32(std::uint32_t crc, std::string_view bytes) {
       ::crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
 }
 
+struct CheckpointHead {
+  std::int64_t batch = 0;
+  // The name and size of each, in the order of their contents.
+  std::vector<std::pair<std::string, std::uint64_t>> sections;
+};
+
 // Reads a file piece by piece, so that each section is in memory once.
 class CheckpointReader {
  public:
@@ -71,6 +77,33 @@ class CheckpointReader {
     const std::uint32_t expected = crc_;
     if (take<little_uint32_t>() != expected) damaged("it fails its checksum");
   }
+
+  CheckpointHead take_head() {
+    if (take(checkpoint_magic.size()) != checkpoint_magic) {
+      damaged("it does not begin as a checkpoint does");
+    }
+    const std::uint32_t version = take<little_uint32_t>();
+    take_checksum();
+    if (version != checkpoint_version) {
+      throw InputError(fmt::format(
+          "{} has format version {}, and this spikeguard reads up to {}; upgrade spikeguard",
+          printable(file_.native()), version, checkpoint_version));
+    }
+    CheckpointHead head{.batch = take<little_int64_t>()};
+    const std::string table = take(take<little_uint64_t>());
+    for (std::string_view rest = table; !rest.empty();) {
+      const auto sizes = from_bytes<SectionSizes>(rest);
+      if (rest.size() < sizeof sizes || sizes.name > rest.size() - sizeof sizes) {
+        damaged("its table of sections is broken");
+      }
+      head.sections.emplace_back(rest.substr(sizeof sizes, sizes.name), sizes.content);
+      rest.remove_prefix(sizeof sizes + sizes.name);
+    }
+    return head;
+  }
+
+  // No checksum can be taken after this.
+  void skip(std::uint64_t size) { offset_ += size; }
 
   bool at_end() { return peek(1).empty(); }
 
@@ -141,34 +174,26 @@ void CheckpointFolder::write(std::int64_t batch,
 
 std::map<std::string, std::string> CheckpointFolder::read(std::int64_t batch) const {
   CheckpointReader reader(*files_, path(batch));
-  if (reader.take(checkpoint_magic.size()) != checkpoint_magic) {
-    reader.damaged("it does not begin as a checkpoint does");
-  }
-  const std::uint32_t version = reader.take<little_uint32_t>();
-  reader.take_checksum();
-  if (version != checkpoint_version) {
-    throw InputError(fmt::format(
-        "{} has format version {}, and this spikeguard reads up to {}; upgrade spikeguard",
-        printable(path(batch).native()), version, checkpoint_version));
-  }
-  const std::int64_t stored_batch = reader.take<little_int64_t>();
-  const std::string table = reader.take(reader.take<little_uint64_t>());
-
+  const CheckpointHead head = reader.take_head();
   std::map<std::string, std::string> sections;
-  for (std::string_view rest = table; !rest.empty();) {
-    const auto sizes = from_bytes<SectionSizes>(rest);
-    if (rest.size() < sizeof sizes || sizes.name > rest.size() - sizeof sizes) {
-      reader.damaged("its table of sections is broken");
-    }
-    sections[std::string(rest.substr(sizeof sizes, sizes.name))] = reader.take(sizes.content);
-    rest.remove_prefix(sizeof sizes + sizes.name);
-  }
+  for (const auto& [name, size] : head.sections) sections[name] = reader.take(size);
   reader.take_checksum();
   if (!reader.at_end()) reader.damaged("it goes on after its checksum");
-  if (stored_batch != batch) {
-    reader.damaged(fmt::format("it was written at batch {} and renamed", stored_batch));
+  if (head.batch != batch) {
+    reader.damaged(fmt::format("it was written at batch {} and renamed", head.batch));
   }
   return sections;
+}
+
+std::string CheckpointFolder::peek(std::int64_t batch, std::string_view section) const {
+  CheckpointReader reader(*files_, path(batch));
+  const CheckpointHead head = reader.take_head();
+  if (head.batch != batch) reader.damaged("it was renamed");
+  for (const auto& [name, size] : head.sections) {
+    if (name == section) return reader.take(size);
+    reader.skip(size);
+  }
+  reader.damaged(fmt::format("it lacks its {}", section));
 }
 
 void CheckpointFolder::remove(std::int64_t batch) {

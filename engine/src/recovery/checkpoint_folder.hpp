@@ -26,6 +26,8 @@ class CheckpointFolder {
   void write(std::int64_t batch, const std::map<std::string, std::string_view>& sections);
   /// Throws DamagedCheckpoint, or InputError for a newer format version.
   std::map<std::string, std::string> read(std::int64_t batch) const;
+  /// One section, without reading the others, so no checksum vouches for it. Throws as `read` does.
+  std::string peek(std::int64_t batch, std::string_view section) const;
   void remove(std::int64_t batch);
 
  private:

@@ -13,11 +13,7 @@ namespace {
 constexpr int guard_state_version = 1;
 
 std::vector<BatchRange> ranges_before(const Exclusions& exclusions, std::int64_t batch) {
-  std::vector<BatchRange> ranges;
-  for (const BatchRange& range : exclusions.ranges()) {
-    if (range.first < batch) ranges.push_back({range.first, std::min(range.last, batch - 1)});
-  }
-  return ranges;
+  return exclusions.ranges_in({0, batch - 1});
 }
 
 Json rollbacks_before(const Exclusions& exclusions, std::int64_t batch) {
@@ -41,6 +37,26 @@ std::vector<BatchRange> honoured_ranges(const Fields& state) {
     ranges.push_back({pair[0].get<std::int64_t>(), pair[1].get<std::int64_t>()});
   }
   return ranges;
+}
+
+// A line that was only deleted leaves no trace, so it takes an include line to outdate a state.
+std::optional<std::int64_t> first_taken_back(const std::vector<BatchRange>& left_out,
+                                             const Exclusions& exclusions) {
+  for (const BatchRange range : left_out) {
+    for (const BatchRange part : exclusions.ever_included().ranges_in(range)) {
+      const std::int64_t batch = exclusions.trained_from(part.first);
+      if (batch <= part.last) return batch;
+    }
+  }
+  return std::nullopt;
+}
+
+// Excluding a rollback's batches again does not bring back its cut in the learning rate.
+bool has_lost_its_cut(const Json& rollback, const Json& in_force, const Exclusions& exclusions) {
+  return rollback.is_array() && rollback.size() == 4 && rollback[0].is_number_integer() &&
+         rollback[2] != 1 && rollback[3] != 0 &&
+         std::find(in_force.begin(), in_force.end(), rollback) == in_force.end() &&
+         exclusions.ever_included().range_around(rollback[0].get<std::int64_t>());
 }
 
 }  // namespace
@@ -107,8 +123,17 @@ std::optional<std::string> why_state_is_outdated(const Fields& state,
     return fmt::format("it has trained on batch {}, which was excluded later",
                        starts_covered ? cover->last + 1 : range.first);
   }
+  if (const auto included = first_taken_back(honoured, exclusions)) {
+    return fmt::format("it has left out batch {}, which was included later", *included);
+  }
   const Json& known = state.array("rollbacks");
-  for (const Json& rollback : rollbacks_before(exclusions, batch)) {
+  const Json in_force = rollbacks_before(exclusions, batch);
+  for (const Json& rollback : known) {
+    if (!has_lost_its_cut(rollback, in_force, exclusions)) continue;
+    return fmt::format("it follows the rollback of batches {}-{}, which was taken back",
+                       dump_json(rollback[0]), excerpt(dump_json(rollback[1])));
+  }
+  for (const Json& rollback : in_force) {
     if (std::find(known.begin(), known.end(), rollback) != known.end()) continue;
     return fmt::format("it does not follow the rollback that excluded batches {}-{}",
                        dump_json(rollback[0]), dump_json(rollback[1]));

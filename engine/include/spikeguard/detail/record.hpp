@@ -24,13 +24,15 @@ namespace spikeguard {
 class BatchSet {
  public:
   void insert(BatchRange range);
-  /// Takes out `batch` and all later ones.
-  void erase_from(std::int64_t batch);
+  void erase(BatchRange range);
 
+  bool empty() const { return last_by_first_.empty(); }
   /// The longest range in the set that holds `batch`.
   std::optional<BatchRange> range_around(std::int64_t batch) const;
   /// Sorted, with gaps between them.
   std::vector<BatchRange> ranges() const;
+  /// The same, cut to `bounds`.
+  std::vector<BatchRange> ranges_in(BatchRange bounds) const;
 
  private:
   std::map<std::int64_t, std::int64_t> last_by_first_;
@@ -70,7 +72,13 @@ struct RollbackLine {
   Event event;
 };
 
-using ExclusionLine = std::variant<SkipLine, ExcludeLine, RollbackLine>;
+/// Takes back whatever the lines above it exclude in a range.
+struct IncludeLine {
+  BatchRange range;
+  std::string note;
+};
+
+using ExclusionLine = std::variant<SkipLine, ExcludeLine, RollbackLine, IncludeLine>;
 
 BatchRange range_of(const ExclusionLine& line);
 
@@ -78,14 +86,27 @@ BatchRange range_of(const ExclusionLine& line);
 class Exclusions {
  public:
   /// A rollback supersedes the earlier skips and rollbacks that begin at or after its first batch.
+  /// An include line supersedes the lines that it leaves with nothing to exclude.
   void add(ExclusionLine line);
 
   const std::vector<ExclusionLine>& lines() const { return lines_; }
-  bool is_superseded(std::size_t line) const { return superseded_[line]; }
+  bool is_superseded(std::size_t line) const { return fates_[line] != Fate::in_force; }
+  /// Whether it was an include line that superseded it, and not a rollback.
+  bool is_taken_back(std::size_t line) const { return fates_[line] == Fate::taken_back; }
+  /// What a line still excludes. Nothing, if it is superseded or an include line.
+  std::vector<BatchRange> ranges_of(std::size_t line) const { return remaining_[line].ranges(); }
 
   bool contains(std::int64_t batch) const;
   /// Sorted, and merged where they touch.
   std::vector<BatchRange> ranges() const;
+  /// The same, cut to `bounds`.
+  std::vector<BatchRange> ranges_in(BatchRange bounds) const;
+  /// What the exclude lines exclude, which no rollback can change.
+  const BatchSet& by_hand() const { return by_hand_; }
+  /// Whether an include line took the batch back, and no line has excluded it since.
+  bool was_included(std::int64_t batch) const { return included_.range_around(batch).has_value(); }
+  /// All that include lines took back, even if it was excluded again.
+  const BatchSet& ever_included() const { return ever_included_; }
   /// The last batch before `batch` that is not excluded; negative if there is none.
   std::int64_t trained_before(std::int64_t batch) const;
   /// The first batch from `batch` on that is not excluded.
@@ -100,25 +121,38 @@ class Exclusions {
   double lr_scale(std::int64_t batch) const;
 
  private:
+  enum class Fate { in_force, abandoned, taken_back };
+  // Indices into lines_, by the first batch of the line.
+  using LinesByBatch = std::multimap<std::int64_t, std::size_t>;
+
   struct RollbackInForce {
     std::size_t line = 0;
-    // The last batch that this or an earlier rollback in force excludes.
+    // Neither this nor an earlier rollback in force excludes a later batch.
     std::int64_t reach = 0;
   };
 
   void supersede_from(std::int64_t batch);
+  void abandon(std::size_t line);
+  void take_back(BatchRange range);
+  // Returns whether the line is left with nothing.
+  bool take_from(std::size_t line, BatchRange range);
   const RollbackLine& rollback_line(const RollbackInForce& entry) const;
   std::optional<BatchRange> some_range_around(std::int64_t batch) const;
 
   std::vector<ExclusionLine> lines_;
-  std::vector<bool> superseded_;
-  // The skips in force by batch, as indices into lines_.
-  std::multimap<std::int64_t, std::size_t> skips_;
+  // For each line: what became of it, and what it still excludes.
+  std::vector<Fate> fates_;
+  std::vector<BatchSet> remaining_;
+  // The skip lines and the exclude lines in force.
+  LinesByBatch skips_;
+  LinesByBatch excludes_;
   // Ascending by first batch, since each supersedes those that begin no earlier.
   std::vector<RollbackInForce> rollbacks_;
   // Kept apart, so that a rollback never has to put back the ranges that outlive it.
   BatchSet by_guard_;
   BatchSet by_hand_;
+  BatchSet included_;
+  BatchSet ever_included_;
   int rollback_count_ = 0;
 };
 
@@ -153,12 +187,26 @@ std::uint64_t count_batches(const std::vector<BatchRange>& ranges);
 /// Past this, a JSON reader that holds numbers as doubles would change an index.
 inline constexpr std::int64_t max_batch_by_hand = (std::int64_t{1} << 53) - 1;
 
+/// Where a run starts whose newest checkpoint does not fit its record. Checkpoints are given by
+/// their batch, and an empty one is the beginning of the run.
+struct Setback {
+  std::int64_t newest = 0;
+  std::optional<std::int64_t> start;
+  /// Without the lines that were just added, and with the opposite lines after them.
+  std::optional<std::int64_t> start_before;
+  std::optional<std::int64_t> start_if_reversed;
+};
+
 struct ExtendedRecord {
   std::filesystem::path file;
   bool is_new = false;
-  /// All that the file now excludes, and how many of those batches it did not before.
+  /// All that the file now excludes.
   Exclusions exclusions;
-  std::uint64_t added = 0;
+  /// The batches that were excluded and are not any more, or the reverse.
+  std::vector<BatchRange> changed;
+  std::size_t lines_added = 0;
+  /// Empty if no line was added, or the run has no checkpoints or can go on from its newest.
+  std::optional<Setback> setback;
 };
 
 /// `spikeguard exclude` and `spikeguard.exclude`: appends those lines whose ranges are not excluded
@@ -167,6 +215,12 @@ struct ExtendedRecord {
 /// path or index, or a file that is locked or damaged.
 ExtendedRecord exclude_by_hand(const std::filesystem::path& path,
                                const std::vector<ExcludeLine>& wanted,
+                               const std::function<void(const std::string&)>& warn);
+
+/// `spikeguard include` and `spikeguard.include`: appends a line for each part of `wanted` that is
+/// excluded. Throws as `exclude_by_hand` does, and also if there is no such file.
+ExtendedRecord include_by_hand(const std::filesystem::path& path,
+                               const std::vector<BatchRange>& wanted, const std::string& note,
                                const std::function<void(const std::string&)>& warn);
 
 }  // namespace spikeguard
