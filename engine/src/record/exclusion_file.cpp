@@ -116,6 +116,10 @@ std::pair<ExclusionRecord, TextLayout> parse_exclusions(std::string_view bytes,
   return {std::move(record), layout};
 }
 
+bool is_include_line(const ExclusionLine& line) {
+  return std::holds_alternative<IncludeLine>(line);
+}
+
 // The bytes that add a header (unless null) and these lines to a file. Throws InputError for a
 // line that would not load again.
 std::string format_exclusions(const DataOrder* header, std::span<const ExclusionLine> lines,
@@ -134,7 +138,11 @@ std::string format_exclusions(const DataOrder* header, std::span<const Exclusion
     }
     add(json);
   }
+  bool may_include = layout.version >= version_with_includes;
   for (const ExclusionLine& line : lines) {
+    if (is_include_line(line) && !std::exchange(may_include, true)) {
+      add({{"type", "header"}, {"version", version_with_includes}});
+    }
     const Json json = line_to_json(line);
     line_from_json(json);
     add(json);
@@ -227,14 +235,8 @@ void ExclusionFile::append(std::span<const ExclusionLine> lines) {
   if (lines.empty()) return;
   // An editor ignores the lock. Lines must go to the file that the next run will read.
   if (!file_ || file_->was_replaced() || file_->size() != layout_.size) attach();
-  TextLayout needed = layout_;
-  const auto is_include = [](const auto& line) {
-    return std::holds_alternative<IncludeLine>(line);
-  };
-  if (std::ranges::any_of(lines, is_include)) needed.version = version_with_includes;
-  const bool needs_header = knows_more_ || needed.version != layout_.version;
-  write(format_exclusions(needs_header ? &order_ : nullptr, lines, needed));
-  layout_.version = needed.version;
+  write(format_exclusions(knows_more_ ? &order_ : nullptr, lines, layout_));
+  if (std::ranges::any_of(lines, is_include_line)) layout_.version = version_with_includes;
   knows_more_ = false;
 }
 
