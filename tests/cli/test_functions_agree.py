@@ -4,6 +4,7 @@ import fcntl
 import json
 import math
 import os
+import shutil
 import stat
 import threading
 from pathlib import Path
@@ -89,6 +90,34 @@ def test_exclude_leaves_the_same_files_and_warnings(files, path, written, start_
         (10, 19),
         (15, 24),
     ]
+
+
+def test_include_leaves_the_same_file_and_says_the_same(start_with, caplog):
+    file = Path("run/excluded_batches.jsonl")
+    start_with("command", {})
+    shutil.copytree(STORED_RUN, "run")
+    setback = command("include", "run", 4, "17-30", "--note", "é").stderr
+    nothing = command("include", "run", 4).stdout
+    further = command("exclude", "run", 1).stderr
+    by_command = file.read_bytes()
+
+    start_with("function", {})
+    shutil.copytree(STORED_RUN, "run")
+    spikeguard.include("run", 4, range(17, 31), note="é")
+    spikeguard.include("run", 4)
+    spikeguard.exclude("run", 1)
+    assert file.read_bytes() == by_command
+    assert told(caplog) == [text.splitlines()[0] for text in (setback, nothing, further)]
+    read = spikeguard.read_exclusions("run")
+    assert list(read) == json_of("inspect", "run")["batches"]
+    assert {"type": "include", "first": 4, "last": 4, "note": "é"} in read.lines
+    assert all(line.get("batch") not in (17, 24) for line in read.lines)
+
+    with pytest.raises(spikeguard.InputError) as refused:
+        spikeguard.include("absent", 4)
+    assert refusal("include", "absent", 4) == f"spikeguard: {refused.value}\n"
+    with pytest.raises(spikeguard.InputError, match="-1 is not a batch to include"):
+        spikeguard.include("run", -1)
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,15 @@ def test_names_stay_text(report):
     assert page.find("img, a, b") == []
 
 
+def test_batches_that_were_taken_back_are_not_marked(report):
+    write_log("log.csv", curve(300))
+    spikeguard("exclude", "x.jsonl", "50", "100-199")
+    spikeguard("include", "x.jsonl", "0-119", "150-159", "--note", "<b>mended")
+    page = report("log.csv", "--excluded", "x.jsonl", "--no-tuning")
+    assert set(places(page.traces()["excluded"])) == {119.5, 149.5, 159.5, 199.5, None}
+    assert "<b>mended" in page.texts("#exclusions td")
+
+
 def test_a_restart_is_drawn_after_the_steps_that_it_repeats(report):
     write_log("log.csv", curve(300, {250: 3}), [*range(200), *range(100, 200)])
     spikeguard("exclude", "x.jsonl", "150")

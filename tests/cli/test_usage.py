@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from cli_support import curve, refusal, spikeguard, write_log
 
-COMMANDS = ["tune", "replay", "report", "convert", "inspect", "exclude"]
+COMMANDS = ["tune", "replay", "report", "convert", "inspect", "exclude", "include"]
 MANUAL = Path(__file__).resolve().parents[2] / "docs/commands.md"
 
 

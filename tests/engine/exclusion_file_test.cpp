@@ -105,6 +105,32 @@ BOOST_FIXTURE_TEST_CASE(a_file_made_by_hand_learns_the_order_with_a_runs_first_l
   BOOST_TEST(throws_saying<InputError>("seed 7", [&] { open({.seed = 8}); }));
 }
 
+BOOST_FIXTURE_TEST_CASE(the_first_include_line_raises_the_version_for_good, OnDisk) {
+  const std::array<ExclusionLine, 1> include{IncludeLine{{1, 1}}};
+  const std::string include_text = R"({"type":"include","first":1,"last":1})"
+                                   "\n";
+  std::string expected;
+  {
+    ExclusionFile writer = open();
+    add(writer, 1);
+    expected = get_file(file) + "{\"type\":\"header\",\"version\":2}\n" + include_text;
+    writer.append(include);
+    writer.append(include);
+  }
+  open().append(include);
+  expected += include_text + include_text;
+  BOOST_TEST(get_file(file) == expected);
+  ExclusionFile writer = open({.seed = 7});
+  add(writer, 2);
+  BOOST_TEST(get_file(file).starts_with(expected + R"({"type":"header","version":2,"seed":7})"));
+}
+
+BOOST_FIXTURE_TEST_CASE(an_include_line_typed_into_a_version_1_file_works, OnDisk) {
+  check_loads_and_grows(header() + skip_text(3) + "\n" + R"({"type":"include","first":0,"last":9})",
+                        "3 0", false);
+  BOOST_CHECK(read_exclusions(file).exclusions.ranges() == std::vector<BatchRange>({{98, 99}}));
+}
+
 BOOST_FIXTURE_TEST_CASE(there_is_one_writer_and_any_number_of_readers, OnDisk) {
   {
     ExclusionFile writer = open();
@@ -186,7 +212,7 @@ BOOST_FIXTURE_TEST_CASE(other_damage_is_an_error_that_names_the_line, OnDisk) {
   check_refused(two + "{\"a\":" + std::string(100'000, '[') + "\n", "nested more than");
   check_refused(two + R"({"type":"header","version":1,"seed":8})", "line 3: seed is 8");
   check_refused(std::string(4096, '\0'), "4096 bytes hold no header");
-  check_refused(R"({"type":"header","version":2})", "upgrade spikeguard");
+  check_refused(R"({"type":"header","version":3})", "upgrade spikeguard");
   check_refused(skip_text(3) + "\n", R"(begins with the line {"type":"header","version":1})");
   check_refused(as_utf16(two, true).substr(2), "not saved as UTF-8");
   for (const char* foreign : {"[3, 4]", "hello", R"({"loss": 2.5)"}) {

@@ -79,7 +79,7 @@ BOOST_AUTO_TEST_CASE(a_bad_line_is_refused_by_field) {
   for (const auto& bad : std::initializer_list<std::pair<std::string_view, std::string_view>>{
            {R"([9])", "expected a JSON object"},
            {R"({"batch":9})", "type is missing"},
-           {R"({"type":"keep","batch":9})", "must be skip, exclude or rollback"},
+           {R"({"type":"keep","batch":9})", "must be skip, exclude, include or rollback"},
            {R"({"type":"skip"})", "batch is missing"},
            {R"({"type":"skip","batch":-1})", "batch is -1"},
            {R"({"type":"skip","batch":1.5})", "batch is 1.5"},
@@ -95,6 +95,7 @@ BOOST_AUTO_TEST_CASE(a_bad_line_is_refused_by_field) {
            {R"({"type":"skip","batch":9,"flags":[{"rank":-1}]})", "flags.rank is -1"},
            {R"({"type":"exclude","first":3})", "last is missing"},
            {R"({"type":"exclude","first":3,"last":2})", "at least first, which is 3"},
+           {R"({"type":"include","first":3,"last":2})", "at least first, which is 3"},
            {R"({"type":"rollback","first":3,"last":4,"lr_scale":"nan"})", "lr_scale is"},
            {R"({"type":"rollback","first":3,"last":4,"lr_batches":-2})", "lr_batches is -2"}}) {
     BOOST_TEST(throws_saying<InputError>(bad.second, [&] { parse_line(bad.first); }));

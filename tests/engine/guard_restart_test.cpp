@@ -137,6 +137,115 @@ BOOST_AUTO_TEST_CASE(a_checkpoint_that_trained_on_a_batch_excluded_later_is_pass
   BOOST_TEST((says(run, "no checkpoint fits") && !has_trained(run.trained, 1)));
 }
 
+ExtendedRecord include_in(const ToyRun& run, BatchRange range) {
+  return include_by_hand(run.options.directory, {range}, "", [](const std::string&) {});
+}
+
+ExtendedRecord exclude_in(const ToyRun& run, BatchRange range) {
+  return exclude_by_hand(run.options.directory, {{range}}, [](const std::string&) {});
+}
+
+BOOST_AUTO_TEST_CASE(a_checkpoint_that_left_out_an_included_batch_is_passed_over) {
+  const ScratchFolder folder;
+  ToyRun run{.options = {.directory = folder.path()}, .steps = 45};
+  exclude_in(run, {33, 35});
+  run.run();
+  const Setback setback = include_in(run, {35, 99}).setback.value();
+  BOOST_CHECK(setback.newest == 43 && setback.start == 30 && setback.start_if_reversed == 43);
+  run.run();
+  BOOST_TEST(says(run, "it has left out batch 35, which was included later"));
+  BOOST_TEST((says(run, "resuming at step 30") && has_trained(run.trained, 35)));
+
+  // A line that is only deleted does not send the run back.
+  put_file(exclusion_path(folder.path()), R"({"type":"header","version":1})");
+  run.run();
+  BOOST_TEST((says(run, "resuming at step 40") && !has_trained(run.trained, 33)));
+}
+
+BOOST_AUTO_TEST_CASE(excluding_a_rollbacks_batches_again_does_not_bring_back_its_cut) {
+  const ScratchFolder folder;
+  ToyRun run{.options = {.directory = folder.path(), .rollback = {.lr_scale = 0.5}}, .steps = 55};
+  run.trouble = [](std::int64_t, int, const Trained& model) {
+    return has_trained(model, 50) ? 3 : 0;
+  };
+  run.run();
+  BOOST_TEST(run.lr_scales[55] == 0.5);
+  const Setback setback = include_in(run, {0, 99}).setback.value();
+  BOOST_CHECK(setback.start == 40 && setback.start_if_reversed == 40);
+  exclude_in(run, {43, 54});
+  run.run();
+  BOOST_TEST(says(run, "the rollback of batches 43-54, which was taken back"));
+  BOOST_TEST(run.lr_scales[55] == 1);
+}
+
+BOOST_AUTO_TEST_CASE(after_any_include_a_restart_ends_as_a_run_from_scratch) {
+  for (unsigned seed = 0; seed < 12; ++seed) {
+    BOOST_TEST_INFO_SCOPE("seed " << seed);
+    const ScratchFolder folder;
+    FaultyFiles fast_disk;
+    ToyRun run{.options = {.directory = folder / "run", .rollback = {.lr_scale = 0.5}},
+               .trouble = random_trouble(seed),
+               .files = &fast_disk};
+    ToyRun scratch = run;
+    run.run();
+    const std::int64_t first = 25 + 5 * std::int64_t{seed};
+    const ExtendedRecord done = include_in(run, {first, first + 30});
+    run.reports.clear();
+    run.run();
+    if (done.setback) {
+      const auto start = done.setback->start;
+      BOOST_TEST(says(run, start ? ", batch " + std::to_string(*start) : "no checkpoint fits"));
+    }
+    scratch.options.directory = folder / "scratch";
+    scratch.options.excluded = folder / "run";
+    scratch.run();
+    BOOST_TEST(scratch.trained == run.trained);
+    BOOST_TEST(scratch.final_state == run.final_state);
+    BOOST_TEST(record_of(scratch) == record_of(run));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(lines_that_are_taken_over_keep_their_meaning_and_come_once) {
+  for (unsigned seed = 0; seed < 60; ++seed) {
+    BOOST_TEST_INFO_SCOPE("seed " << seed);
+    std::mt19937 random(seed);
+    const ScratchFolder folder;
+    FaultyFiles fast_disk;
+    // So few batches that both files often have the same line.
+    const auto write_lines = [&](const std::string& name) {
+      const std::filesystem::path file = folder.path() / name / exclusion_file_name;
+      std::vector<ExclusionLine> lines;
+      for (int i = 0; i < 5; ++i) {
+        const BatchRange range{below(2, random), 1 + below(2, random)};
+        lines.push_back(below(2, random) == 0 ? ExclusionLine(ExcludeLine{range})
+                                              : IncludeLine{range});
+      }
+      ExclusionFile(file, {}, fast_disk).append(lines);
+      return read_exclusions(file).exclusions;
+    };
+    const Exclusions given = write_lines("given");
+    const Exclusions own = write_lines("own");
+    ToyRun run{.options = {.directory = folder / "own", .excluded = folder / "given"},
+               .ranks = 1,
+               .steps = 4,
+               .checkpoint_every = 0,
+               .files = &fast_disk};
+    run.run();
+    for (const std::int64_t batch : {0, 1, 2}) {
+      if (given.contains(batch) && own.contains(batch))
+        BOOST_TEST(!has_trained(run.trained, batch));
+      if (given.was_included(batch) && own.was_included(batch)) {
+        BOOST_TEST(has_trained(run.trained, batch));
+      }
+    }
+    include_in(run, {0, 2});
+    const std::string record = record_of(run);
+    run.run();
+    BOOST_TEST(run.trained == (Trained{0, 1, 2, 3}));
+    BOOST_TEST(record_of(run) == record);
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_second_run_adds_to_the_file_under_its_new_options) {
   const ScratchFolder folder;
   ToyRun run{.options = {.directory = folder.path()}, .steps = 45};

@@ -129,4 +129,17 @@ BOOST_FIXTURE_TEST_CASE(the_logs_can_be_rewound_and_go_on, StoredRun) {
 }
 
 BOOST_AUTO_TEST_SUITE_END()
+
+BOOST_AUTO_TEST_CASE(stored_excluded_batches_of_version_2_load) {
+  const ExclusionRecord record = read_exclusions(exclusion_path(SPIKEGUARD_FIXTURES "/v2"));
+  const Exclusions& history = record.exclusions;
+  BOOST_TEST((record.order.seed == 7 && record.warnings.empty()));
+  BOOST_CHECK(history.ranges() ==
+              std::vector<BatchRange>({{3, 3}, {5, 5}, {24, 24}, {38, 39}, {43, 45}, {68, 70}}));
+  BOOST_TEST((history.was_included(17) && history.skip_at(17) == nullptr));
+  BOOST_TEST((!history.was_included(24) && history.skip_at(24) == nullptr));
+  BOOST_TEST(history.lr_scale(95) == 0.5);
+  BOOST_TEST(std::get<IncludeLine>(history.lines().at(9)).note == "the shard was mended");
+}
+
 }  // namespace spikeguard

@@ -35,6 +35,23 @@ def test_a_second_run_adds_its_own_spike(tmp_path):
     assert excluded_in(tmp_path) == [13, 19]
 
 
+def test_a_restart_trains_on_the_batches_that_were_included(tmp_path, caplog):
+    folder = tmp_path / "run"
+    options = {"directory": folder, "checkpoint_every": 4}
+    Run(dict.fromkeys(range(17, 20), "nan-loss")).train(**options)
+    assert excluded_in(folder) == [17, 18, 19]
+    spikeguard.include(folder, range(15, 30), note="the bug is mended")
+    assert "will resume from the checkpoint at batch 16" in caplog.messages[-1]
+
+    restarted = Run().train(**options)
+    assert [batch for batch, verdict in restarted.verdicts.items() if verdict.applied] == [
+        *range(16, 24)
+    ]
+    assert_same(restarted.state(), Run().train().state())
+    from_scratch = Run().train(directory=tmp_path / "again", excluded=folder)
+    assert_same(restarted.state(), from_scratch.state())
+
+
 def test_a_stop_at_every_batch_of_three_epochs_changes_nothing(tmp_path):
     whole, samples = Run(FAULTS).train(), {}
     for stop_at in [*range(24), None]:
