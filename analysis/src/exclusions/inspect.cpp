@@ -246,7 +246,7 @@ std::optional<std::string> setback_note(const std::filesystem::path& path,
                                         const ExtendedRecord& done) {
   if (!done.setback) return std::nullopt;
   const auto& [newest, start, start_before, start_if_reversed] = *done.setback;
-  const std::string where = fmt::format(
+  std::string where = fmt::format(
       "The newest checkpoint, at batch {}, does not fit the exclusions, so the run will {}.",
       newest,
       start ? fmt::format("resume from the checkpoint at batch {}", *start)
