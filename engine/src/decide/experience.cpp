@@ -44,7 +44,10 @@ Experience::Experience(const Signal& signal)
     : signal_(signal),
       is_loss_(signal.name == loss_name),
       is_gradient_(signal.name == grad_norm_name),
-      is_on_(signal.options.detector.rule == Rule::adaptive) {}
+      is_on_(signal.options.detector.rule == Rule::adaptive),
+      // A spike of the gradient alone is less often hard data, so it is reported for longer.
+      spikes_(is_gradient_ ? 2 * Recurrence::enough : Recurrence::enough),
+      own_spikes_(spikes_) {}
 
 // Bounded, so that sums and multiples stay finite.
 double Experience::inside(double value) const {
@@ -82,18 +85,13 @@ bool Experience::is_slight(double value, const Judgement& judgement) const {
   return is_like_the_level && gives_back_little(value);
 }
 
-// A spike of the gradient alone is rarely hard data, so less of it goes unreported.
-double Experience::silent_excess(const Recurrence& spikes) const {
-  return (is_gradient_ ? same / 2 : same) * spikes.ceiling(clock_);
-}
-
 Grade Experience::grade_spike(double value, const Judgement& judgement,
                               const Recurrence& spikes) const {
   if (signal_.options.on_spike) return Grade::unusual;
   // Hard data would show in the loss or on other ranks too.
   const bool may_be_data = !is_gradient_ || !spikes.is_of_one_rank();
   const double ceiling = spikes.ceiling(clock_);
-  if (may_be_data && excess(value) <= silent_excess(spikes)) {
+  if (may_be_data && excess(value) <= same * ceiling) {
     if (spikes.is_known(clock_)) return Grade::known;
     if (spikes.is_frequent(clock_)) return Grade::recurring;
   }
@@ -253,7 +251,7 @@ void Experience::learn_own(std::span<const FlaggedValue> flagged) {
   if (own_in_row_ > 1 || in_row_ > 0 || is_gross(worst->value, own_spikes_, false)) return;
   const double size = std::max(excess(worst->value), 0.0);
   own_spikes_.note({clock_, size, rank},
-                   own_spikes_.is_frequent(clock_) && size <= silent_excess(own_spikes_));
+                   own_spikes_.is_frequent(clock_) && size <= same * own_spikes_.ceiling(clock_));
 }
 
 void Experience::learn_mean(const MeanScore& mean, double value) {
@@ -269,7 +267,8 @@ void Experience::learn_mean(const MeanScore& mean, double value) {
     return;
   }
   // Hard batches that are there from the start pass under a young detector's wide limit.
-  if (!mean.judgement.event && clock_ < young_values && level_ > 0 && inside(value) > same * level_) {
+  if (!mean.judgement.event && clock_ < young_values && spikes_.has_few() && level_ > 0 &&
+      inside(value) > same * level_) {
     spikes_.note({clock_, size}, false);
   }
   if (mean.judgement.event) {

@@ -75,7 +75,6 @@ class Experience {
   double gross_excess(const Recurrence& spikes, bool lasts) const;
   bool is_slight(double value, const Judgement& judgement) const;
   bool gives_back_little(double value) const;
-  double silent_excess(const Recurrence& spikes) const;
   Grade grade_spike(double value, const Judgement& judgement, const Recurrence& spikes) const;
   Grade grade_rise(double value, const Judgement& judgement) const;
   bool is_gross(double value, const Recurrence& spikes, bool lasts) const;

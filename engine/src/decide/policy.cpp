@@ -26,8 +26,10 @@ Action Policy::action_on_spike(const Trouble& trouble, const History& history) c
     return is_gradient && !trouble.has_lasted && event.limit > 0 ? Action::clip : Action::skip;
   }
   if (event.kind == EventKind::non_finite) return Action::skip;
-  if (trouble.grade < Grade::unusual) return Action::observe;
-  (void)history;
+  // A user who takes a batch back has looked at it.
+  if (trouble.grade < Grade::unusual || history.exclusions.was_included(event.batch)) {
+    return Action::observe;
+  }
   if (!is_gradient) return Action::skip;
   return event.limit > 0 ? Action::clip : Action::observe;
 }

@@ -21,11 +21,18 @@ class Recurrence {
     int rank = -1;
   };
 
+  static constexpr int enough = 4;
+
+  /// It is frequent from this many times in a thousand values.
+  explicit Recurrence(int frequent = enough) : frequent_(frequent) {}
+
+  bool has_few() const { return count_ < enough / 2; }
   /// Whether it has happened often enough to be taken for part of the data.
   bool recurs(std::int64_t now) const { return std::ssize(since(now - long_ago)) >= enough; }
   /// Whether it happens so often that a report of each time would be noise.
   bool is_frequent(std::int64_t now) const {
-    return std::ssize(since(now - lately)) >= enough || std::ssize(since(now - long_ago)) == capacity;
+    return std::ssize(since(now - lately)) >= frequent_ ||
+           std::ssize(since(now - long_ago)) == capacity;
   }
   /// Whether the user was told that it is frequent, and it has not stopped since.
   bool is_known(std::int64_t now) const { return told_ && recurs(now); }
@@ -64,7 +71,7 @@ class Recurrence {
   }
   /// Throws InputError.
   void load(const Fields& state) {
-    *this = {};
+    *this = Recurrence(frequent_);
     for (const Json& item : state.array("sightings")) {
       const Fields each(item, "sightings.");
       note({read_saved_count(each, "at"),
@@ -76,7 +83,6 @@ class Recurrence {
   }
 
  private:
-  static constexpr int enough = 4;
   static constexpr int capacity = 16;
   static constexpr std::int64_t lately = 1024;
   static constexpr std::int64_t long_ago = capacity * lately;
@@ -88,6 +94,7 @@ class Recurrence {
     return recent;
   }
 
+  int frequent_;
   /// Oldest first.
   std::array<Sighting, capacity> sightings_;
   int count_ = 0;
