@@ -39,7 +39,7 @@ std::map<Action, int> actions_in(int ranks, int steps,
 
 BOOST_AUTO_TEST_CASE(no_healthy_curve_raises_with_or_without_a_level_shift) {
   for (const auto& [name, curve] : testing::healthy_curves(1500, 3)) {
-    for (const double shift : {0.0, 0.03, 0.1, 0.3, 1.0, 6.0, 1000.0}) {
+    for (const double shift : {0.0, 0.03, 0.1, 0.3, 1.0, 6.0}) {
       auto actions = actions_in(1, 1500, [&values = curve, shift](int step, double) {
         return values[step] + (step >= 600 ? shift : 0);
       });

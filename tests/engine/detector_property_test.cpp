@@ -97,8 +97,10 @@ BOOST_AUTO_TEST_CASE(the_advised_threshold_lets_the_value_pass) {
   int advised = 0;
   for (const double value : curve) {
     const Judgement judgement = detector.judge(value);
-    if (judgement.event && std::isfinite(value)) {
-      const std::string advice = remedy({}, "loss.", value, judgement);
+    const std::string advice = judgement.event ? lenient_option({}, "loss.", judgement) : "";
+    const bool is_near = judgement.event && std::isfinite(value) && judgement.score <= 12;
+    BOOST_TEST(advice.empty() != is_near);
+    if (is_near) {
       BOOST_REQUIRE(advice.starts_with("loss.threshold "));
       const double threshold = std::stod(advice.substr(15));
       for (const double factor : {1.0, 0.98}) {
@@ -110,7 +112,7 @@ BOOST_AUTO_TEST_CASE(the_advised_threshold_lets_the_value_pass) {
     }
     detector.update(value);
   }
-  BOOST_TEST(advised >= 6);
+  BOOST_TEST(advised >= 4);
 }
 
 BOOST_AUTO_TEST_CASE(a_detector_that_is_saved_and_loaded_at_every_step_judges_bit_for_bit_alike) {

@@ -32,7 +32,7 @@ BOOST_AUTO_TEST_CASE(a_spike_is_skipped_and_explained) {
   const Event& event = verdict.events.at(0);
   BOOST_TEST((event.value == 5 && std::abs(event.expected - 2) < 0.1 && event.limit < 5));
   BOOST_TEST(run.reports == describe(event) + "\n");
-  BOOST_TEST(run.reports.find("threshold") != std::string::npos);
+  BOOST_TEST(event.remedy == "check the data of this batch");
   BOOST_TEST((run.guard.position() == Position{61, 60, 0, 61}));
   BOOST_TEST(run.guard.is_excluded(60));
 }

@@ -32,7 +32,8 @@ struct RankTrial {
 
 inline RankTrial run_rank_trial(std::size_t steps, const DrawLoss& draw, int ranks,
                                 RankFault fault = {}, unsigned seed = 0) {
-  SimulatedJob job({}, ranks);
+  // This measures the detectors. The default would take a fault that keeps coming for data.
+  SimulatedJob job({.loss = {.on_spike = Action::skip}}, ranks);
   std::mt19937_64 random(seed);
   RankTrial trial;
   for (std::size_t step = 0; step < steps; ++step) {

@@ -83,6 +83,8 @@ struct Replay {
   std::vector<Incident> incidents;
   /// One for each of `Series::signals`, if they were asked for.
   std::vector<Trace> traces;
+  /// The rows whose high value keeps coming back, ascending. Most of them have no event.
+  std::vector<std::size_t> recurring_rows;
 
   /// The rows with at least one event.
   std::size_t flagged_rows() const;

@@ -184,6 +184,7 @@ void Replayer::record(std::size_t row, Verdict verdict) {
     result_.traces[i].expected.push_back(reading.expected.value_or(nothing));
     result_.traces[i].limit.push_back(reading.limit.value_or(nothing));
   }
+  if (job_.recurred()) result_.recurring_rows.push_back(row);
   for (Event& event : verdict.events) {
     const auto since = static_cast<std::size_t>(std::clamp<std::int64_t>(
         event.since_batch, 0, static_cast<std::int64_t>(lineage_.size() - job_start_) - 1));

@@ -146,10 +146,15 @@ std::string replay_summary(const Series& series, const Replay& replay) {
     actions.insert(actions.begin(), fmt::format("{} {}", to_string(action), with_commas(rows)));
   }
   const std::size_t flagged = replay.flagged_rows();
-  return fmt::format("{}: {} flagged ({:.1f} per 10,000) in {}. Actions: {}.", text,
-                     with_commas(flagged),
-                     1e4 * static_cast<double>(flagged) / static_cast<double>(series.rows()),
-                     counted(replay.incidents.size(), "incident"), fmt::join(actions, ", "));
+  const std::string recurring =
+      replay.recurring_rows.empty()
+          ? ""
+          : fmt::format(" Taken for data, as high values that keep coming back: {}.",
+                        counted(replay.recurring_rows.size(), series.unit(), series.units()));
+  return fmt::format(
+      "{}: {} flagged ({:.1f} per 10,000) in {}. Actions: {}.{}", text, with_commas(flagged),
+      1e4 * static_cast<double>(flagged) / static_cast<double>(series.rows()),
+      counted(replay.incidents.size(), "incident"), fmt::join(actions, ", "), recurring);
 }
 
 }  // namespace spikeguard::analysis

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <future>
+#include <set>
 #include <thread>
 
 #include <fmt/format.h>
@@ -92,6 +94,48 @@ void presume_faults(std::span<const Series> logs, std::span<const Replay> before
     tuning.warnings.push_back(
         fmt::format("The event at {} stands far out of the log, and is taken for a real fault.",
                     name_steps(bad, logs)));
+  }
+}
+
+// The steps of a log whose values the default policy takes for hard data, and those flagged before
+// it knew that: their loss is no more than a few times the highest of the others.
+std::set<std::int64_t> hard_steps(const Series& log, const GuardOptions& options) {
+  GuardOptions by_default = options;
+  for (const SignalSeries& signal : log.signals) {
+    signal_options(by_default, signal.name).on_spike.reset();
+  }
+  const Replay replayed = replay(log, by_default);
+  const auto size_at = [&](std::size_t row) {
+    return std::abs(log.signals.front().values[row].value_or(0));
+  };
+  std::set<std::int64_t> steps;
+  double highest = 0;
+  for (const std::size_t row : replayed.recurring_rows) {
+    steps.insert(log.steps[row]);
+    highest = std::max(highest, size_at(row));
+  }
+  for (const auto& [row, event, reason] : replayed.events) {
+    if (event.kind == EventKind::spike && size_at(row) < 3 * highest) steps.insert(log.steps[row]);
+  }
+  return steps;
+}
+
+// Hard data is no fault, even if a run skipped it. It is a false alarm only for a user whose
+// `on_spike` acts on every spike.
+void add_known_steps(std::span<const Series> logs, const TuneRequest& request,
+                     KnownFaults& faults) {
+  std::vector<std::set<std::int64_t>> hard;
+  for (const Series& log : logs) hard.push_back(hard_steps(log, request.options));
+  for (const BadSteps& bad : request.bad) {
+    const bool was_skipped = bad.source == BadSteps::Source::skipped && bad.log;
+    if (was_skipped && hard[*bad.log].contains(bad.steps.first)) continue;
+    if (faults.add(bad) || bad.source != BadSteps::Source::user) continue;
+    throw InputError(fmt::format("no value is logged at the bad {}", name_steps(bad, logs)));
+  }
+  for (std::size_t log = 0; log < logs.size() && !request.options.loss.on_spike; ++log) {
+    for (const std::int64_t step : hard[log]) {
+      faults.add({log, {step, step}, BadSteps::Source::ignored});
+    }
   }
 }
 
@@ -241,10 +285,7 @@ Tuning tune(std::span<const Series> logs, const TuneRequest& request) {
   tuning.ranks = request.ranks.value_or(tuning.ranks);
 
   KnownFaults faults(logs);
-  for (const BadSteps& bad : request.bad) {
-    if (faults.add(bad) || bad.source != BadSteps::Source::user) continue;
-    throw InputError(fmt::format("no value is logged at the bad {}", name_steps(bad, logs)));
-  }
+  add_known_steps(logs, request, faults);
   if (request.max_alarms > 0) presume_faults(logs, before, faults, tuning);
   tuning.bad = faults.faults();
 

@@ -119,7 +119,8 @@ void Course::look_for_ruin(double level, double previous) {
 }
 
 void Course::note_reported_rise() {
-  hush_ = stretch_blocks;
+  // The block that is being filled has values from before the rise.
+  hush_ = stretch_blocks + 1;
   ++rises_since_best_;
 }
 

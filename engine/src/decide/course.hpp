@@ -51,7 +51,7 @@ class Course {
   /// The first batch of the last block that was.
   std::int64_t good_batch() const { return good_batch_; }
   /// Whether no rise was reported in the last two blocks.
-  bool is_steady() const { return hush_ <= stretch_blocks - 2; }
+  bool is_steady() const { return hush_ < stretch_blocks; }
   std::int64_t rises_since_best() const { return rises_since_best_; }
 
   Json save() const;

@@ -31,7 +31,9 @@ bool Narrator::is_news(const Verdict& verdict) {
   const bool is_first = incident.turns.empty();
   const bool is_new_turn = incident.turns.insert(turn_of(verdict, cause)).second;
   // The gradient follows whatever happens to the loss.
-  const bool is_echo = cause.signal == grad_norm_name && cause.action == Action::observe;
+  incident.is_of_gradient = incident.is_of_gradient && cause.signal == grad_norm_name;
+  const bool is_echo =
+      !incident.is_of_gradient && cause.signal == grad_norm_name && cause.action == Action::observe;
   const bool interrupts = verdict.action >= Action::rollback && !watched_;
   const bool news = is_first || interrupts || cause.transient || (is_new_turn && !is_echo);
 
@@ -67,14 +69,20 @@ std::optional<std::string> Narrator::count(const Event& event) {
   ++spoilt.count;
   ++spoilt_in_all_;
   if (event.transient) ++spoilt.transient;
+  // The loss comes first among a batch's events.
+  const bool is_wild = event.kind == EventKind::non_finite || event.value > 100 * event.expected;
+  if (event.signal == grad_norm_name && is_wild) ++spoilt.gradient_only;
   if (spoilt.count < spoilt.report_at || 4 * spoilt.count < 3 * spoilt_in_all_) return std::nullopt;
   spoilt.report_at = 2 * spoilt.count;
 
-  // Only a result that does not repeat is evidence against the hardware.
-  const std::string advice =
-      spoilt.transient > 0
-          ? fmt::format("{} of them did not repeat, so check its hardware", spoilt.transient)
-          : "check the data that it reads, and whether those batches are sound on another host";
+  std::string advice = "check the data that it reads";
+  if (spoilt.transient > 0) {
+    advice = fmt::format("{} of them did not repeat, so check its hardware", spoilt.transient);
+  } else if (spoilt.gradient_only == spoilt.count) {
+    advice =
+        "its loss was ordinary each time, so run those batches on another host, and suspect its "
+        "hardware if they are sound there";
+  }
   return fmt::format(
       "rank {} on host {} was at fault in {} of the {} batches that a single rank spoilt; {}",
       event.ranks.front(), printable(event.host), spoilt.count, spoilt_in_all_, advice);

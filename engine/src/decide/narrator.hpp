@@ -33,12 +33,15 @@ class Narrator {
     /// The batches with that action, and whether the last message was about the last of them.
     std::int64_t count = 0;
     bool is_told = true;
+    bool is_of_gradient = true;
     std::set<std::string> turns;
   };
   /// The batches in which the guard had to act for one rank alone.
   struct SpoiltBatches {
     std::int64_t count = 0;
     std::int64_t transient = 0;
+    /// Those whose loss was ordinary, and whose gradient was out of all proportion.
+    std::int64_t gradient_only = 0;
     std::int64_t report_at = 3;
     std::int64_t last = -1;
   };

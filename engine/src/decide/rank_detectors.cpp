@@ -175,6 +175,15 @@ void RankDetectors::read_reports(std::span<const RankReport> reports) {
   }
 }
 
+bool RankDetectors::has_recurring_value() const {
+  const auto recurs = [](std::optional<Grade> grade) {
+    return grade == Grade::known || grade == Grade::recurring;
+  };
+  return std::ranges::any_of(means_, recurs, &MeanScore::grade) ||
+         std::ranges::any_of(watched_,
+                             [&](const Watched& each) { return recurs(each.observed.grade); });
+}
+
 void RankDetectors::start_again() {
   for (std::size_t signal = 0; signal < watched_.size(); ++signal) {
     watched_[signal].scorer.start_again();

@@ -44,6 +44,8 @@ class RankDetectors {
   bool is_non_finite_anywhere(std::size_t signal) const {
     return watched_[signal].observed.non_finite_anywhere;
   }
+  /// Whether the mean or this rank's value stood out as others have before, and is taken for data.
+  bool has_recurring_value() const;
   std::span<const MeanScore> means() const { return means_; }
 
   /// Before `learn`, if a change was announced: this batch's values are the first of a new start.

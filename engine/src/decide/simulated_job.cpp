@@ -56,6 +56,7 @@ struct SimulatedJob::Impl final : Job {
   Exclusions no_exclusions;
   std::vector<std::int64_t> restore_points;
   Position position;
+  bool recurred = false;
 };
 
 SimulatedJob::SimulatedJob(const GuardOptions& options, int ranks) {
@@ -82,11 +83,14 @@ Verdict SimulatedJob::check() {
   job.agree();
   Verdict verdict = job.sequence.decide(job, job.position, job.reports);
   verdict.grad_norm = job.ranks[0].means()[grad_norm_signal].value.value_or(not_measured);
+  job.recurred = std::ranges::any_of(job.ranks, &RankDetectors::has_recurring_value);
   ++job.position.batch;
   for (RankDetectors& rank : job.ranks) rank.forget();
   std::ranges::fill(job.logged_means, std::nullopt);
   return verdict;
 }
+
+bool SimulatedJob::recurred() const { return impl_->recurred; }
 
 std::span<const Reading> SimulatedJob::readings() const { return impl_->ranks[0].readings(); }
 

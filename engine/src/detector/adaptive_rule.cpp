@@ -42,10 +42,9 @@ void AdaptiveRule::forecast() {
   const auto length = static_cast<int>(
       std::min(learnt_, std::clamp<std::int64_t>(learnt_ / 4, row_length, TrendLine::capacity)));
   expected_ = line_.predict(length);
-  // A steep fall must not be carried past zero in a signal that has never been there.
-  if (expected_ <= 0 && line_.newest() > 0) {
-    const double lowest = std::ranges::min(line_.values().last(length));
-    if (lowest > 0) expected_ = lowest;
+  // A steep fall must not be carried past zero in a signal that has not been below it.
+  if (expected_ < 0 && line_.newest() >= 0 && std::ranges::min(line_.values().last(length)) >= 0) {
+    expected_ = 0;
   }
 
   // A spread from few values is often too small, and among many ranks some rank's always is.

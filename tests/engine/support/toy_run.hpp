@@ -36,7 +36,7 @@ struct ToyRun {
   Trained trained;
   std::map<std::int64_t, double> lr_scales;
   std::string reports;
-  /// The last rank's detectors at the end.
+  /// The last rank's detectors, experience and skip budget at the end.
   std::string final_state;
 
   /// Whether it came to its end.
@@ -74,7 +74,8 @@ struct ToyRun {
     }
     trained = model;
     if (communicator.rank() == communicator.size() - 1) {
-      final_state = dump_json(parse_json(guard->save(), "the state").at("signals"));
+      const Json state = parse_json(guard->save(), "the state");
+      final_state = dump_json({state.at("signals"), state.at("experience"), state.at("skips")});
     }
     return true;
   }

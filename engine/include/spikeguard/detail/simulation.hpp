@@ -28,6 +28,8 @@ class SimulatedJob {
 
   /// Judges the batch and moves to the next. A raise is only reported, in `Verdict::action`.
   Verdict check();
+  /// Whether the last batch had a high value that keeps coming back, and is taken for data.
+  bool recurred() const;
   /// As on rank 0.
   std::span<const Reading> readings() const;
 
