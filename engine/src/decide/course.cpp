@@ -18,11 +18,12 @@ constexpr std::array first_block_lengths{4, 4, 8};
 constexpr double strays_allowed = 4;
 constexpr double share_allowed = 0.01;
 
-// Ruin is a multiple of the untrained level. It is the larger the noisier the signal is, because
-// noisy losses, as in reinforcement learning, also grow in good health.
+// Ruin is a multiple of the untrained level. It is the larger the noisier the signal is and the
+// longer the rise took, because the noisy losses of reinforcement learning grow slowly in good
+// health.
 constexpr double least_ruin = 3;
-constexpr double most_ruin = 100;
-constexpr double noises_to_ruin = 12;
+constexpr double most_ruin = 1000;
+constexpr double doubt_per_noise = 3;
 // It must last this many values. A fall by this share from one block to the next is a recovery.
 constexpr std::int64_t ruin_patience = 32;
 constexpr double recovery_share = 0.2;
@@ -32,6 +33,10 @@ double lower_median(std::span<double> values) {
   const auto middle = values.begin() + ((std::ssize(values) - 1) / 2);
   std::ranges::nth_element(values, middle);
   return *middle;
+}
+
+double allowance(double level, double stray) {
+  return std::max(strays_allowed * stray, share_allowed * std::abs(level));
 }
 
 }  // namespace
@@ -64,7 +69,7 @@ void Course::close_block() {
     allow(level);
     best_ = low_ = level;
     low_batch_ = block_batch_;
-    stray_ = noise / 2;
+    stray_ = best_stray_ = noise / 2;
   }
   compare_with_best(level, stretch, noise);
   look_for_rise(level, stretch);
@@ -79,38 +84,41 @@ void Course::close_block() {
   filled_ = 0;
 }
 
-double Course::allowance(double level) const {
-  return std::max(strays_allowed * stray_, share_allowed * std::abs(level));
-}
-
 void Course::compare_with_best(double level, double stretch, double noise) {
-  is_well_ = level - best_ <= allowance(best_) && stretch - best_ <= allowance(best_) / 2;
-  if (!is_well_) return;
+  // The scatter grows with a rising level, which must not excuse the rise.
+  const double allowed = allowance(best_, best_stray_);
+  const bool is_near = level - best_ <= allowed && stretch - best_ <= allowed / 2;
+  unwell_blocks_ = is_near ? 0 : unwell_blocks_ + 1;
+  if (!is_near) return;
   good_batch_ = block_batch_;
   const double share = noise < std::abs(level) ? noise / std::abs(level) : 1;
   good_noise_ += (share - good_noise_) / static_cast<double>(std::min<std::int64_t>(blocks_, 4));
   // A stretch of a few blocks may have been lucky.
   if (stretch >= best_ && blocks_ > stretch_blocks) return;
   best_ = stretch;
+  best_stray_ = stray_;
   rises_since_best_ = 0;
 }
 
 void Course::look_for_rise(double level, double stretch) {
   const bool is_young = blocks_ <= stretch_blocks;
-  if (hush_ > 0 || stretch <= low_ || (is_young && is_well_)) {
+  if (hush_ > 0 || stretch <= low_ || (is_young && is_well())) {
     hush_ = std::max<std::int64_t>(hush_ - 1, 0);
     low_ = stretch;
     low_batch_ = block_batch_;
     return;
   }
   // A young run's noise is not known yet, but twice the untrained level is no noise.
-  const double limit = is_young ? allowed_ + std::max(size(), usual_size) : low_ + allowance(low_);
+  const double limit =
+      is_young ? allowed_ + std::max(size(), usual_size) : low_ + allowance(low_, stray_);
   const double now = is_young ? level : stretch;
   if (now > limit) rise_ = {.level = now, .from = low_, .limit = limit, .since_batch = low_batch_};
 }
 
 void Course::look_for_ruin(double level, double previous) {
-  const double factor = std::clamp(std::exp(noises_to_ruin * good_noise_), least_ruin, most_ruin);
+  const double factor =
+      std::clamp(std::pow(static_cast<double>(unwell_blocks_), doubt_per_noise * good_noise_),
+                 least_ruin, most_ruin);
   const double limit = allowed_ + ((factor - 1) * std::max(size(), usual_size));
   ruinous_values_ = level > limit ? ruinous_values_ + filled_ : 0;
   const bool recovers = previous - level > recovery_share * (previous - best_);
@@ -153,8 +161,9 @@ void Course::for_each_field(Self& self, Visit visit) {
   visit("start", self.start_);
   visit("allowed", self.allowed_);
   visit("best", self.best_);
+  visit("best_stray", self.best_stray_);
   visit("good_noise", self.good_noise_);
-  visit("is_well", self.is_well_);
+  visit("unwell_blocks", self.unwell_blocks_);
   visit("good_batch", self.good_batch_);
   visit("rises_since_best", self.rises_since_best_);
   visit("low", self.low_);

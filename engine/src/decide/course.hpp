@@ -40,14 +40,12 @@ class Course {
   void accept_rise();
 
   const std::optional<Rise>& rise() const { return rise_; }
-  /// Whether the first few values are not all in yet.
-  bool is_starting() const { return blocks_ == 0; }
   /// The level of the untrained model.
   double start() const { return start_; }
   /// The largest size among that and the levels that were allowed.
   double size() const;
   /// Whether the last block was as good as the best stretch, within its noise.
-  bool is_well() const { return is_well_; }
+  bool is_well() const { return unwell_blocks_ == 0; }
   /// The first batch of the last block that was.
   std::int64_t good_batch() const { return good_batch_; }
   /// Whether no rise was reported in the last two blocks.
@@ -66,7 +64,6 @@ class Course {
   void compare_with_best(double level, double stretch, double noise);
   void look_for_rise(double level, double stretch);
   void look_for_ruin(double level, double previous);
-  double allowance(double level) const;
   template <class Self, class Visit>
   static void for_each_field(Self& self, Visit visit);
 
@@ -83,9 +80,10 @@ class Course {
   double start_ = 0;
   double allowed_ = 0;
   double best_ = 0;
+  double best_stray_ = 0;
   /// From one value to the next, as a share of the level, while the run was well.
   double good_noise_ = 0;
-  bool is_well_ = true;
+  std::int64_t unwell_blocks_ = 0;
   std::int64_t good_batch_ = 0;
   std::int64_t rises_since_best_ = 0;
 

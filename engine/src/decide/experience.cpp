@@ -16,8 +16,9 @@ constexpr double same = 3;
 // Gross is two orders beyond all that the run has met, and three for the wilder gradient norm.
 constexpr double gross_loss = 100;
 constexpr double gross_gradient = 1000;
-// Even a signal far below the usual size has no new level beyond this multiple of gross.
-constexpr double tiny_signal_slack = 1000;
+// Sizes further apart than this say nothing of each other: neither the usual size of a tiny signal,
+// nor the start of one that has since fallen that far.
+constexpr double far_apart = 1000;
 
 // As in the detector, a level is the fourth flagged value in a row.
 constexpr std::int64_t before_a_level = 3;
@@ -55,13 +56,14 @@ double Experience::inside(double value) const {
 }
 
 double Experience::size(const Recurrence& spikes) const {
-  return std::max({course_.size(), std::abs(level_), spikes.ceiling(clock_)});
+  const double now = std::abs(level_);
+  const double long_behind = touches_zero_ ? course_.size() : far_apart * std::max(now, usual_size);
+  return std::max({std::min(course_.size(), long_behind), now, spikes.ceiling(clock_)});
 }
 
 double Experience::gross_excess(const Recurrence& spikes, bool lasts) const {
   const double met = size(spikes);
-  const double least =
-      lasts && !touches_zero_ ? std::min(usual_size, tiny_signal_slack * met) : usual_size;
+  const double least = lasts && !touches_zero_ ? std::min(usual_size, far_apart * met) : usual_size;
   return (is_gradient_ ? gross_gradient : gross_loss) * std::max(met, least);
 }
 
@@ -73,7 +75,8 @@ bool Experience::is_gross(double value, const Recurrence& spikes, bool lasts) co
 }
 
 bool Experience::gives_back_little(double value) const {
-  return excess(value) <= (course_.start() - level_) / alike;
+  return excess(value) <= (course_.start() - level_) / alike &&
+         excess(value) <= std::max((alike - 1) * std::abs(level_), usual_size);
 }
 
 bool Experience::is_slight(double value, const Judgement& judgement) const {

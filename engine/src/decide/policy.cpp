@@ -1,6 +1,7 @@
 #include "decide/policy.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include <fmt/format.h>
 
@@ -25,7 +26,7 @@ Action Policy::action_on_spike(const Trouble& trouble, const History& history) c
   if (trouble.grade == Grade::gross) {
     return is_gradient && !trouble.has_lasted && event.limit > 0 ? Action::clip : Action::skip;
   }
-  if (event.kind == EventKind::non_finite) return Action::skip;
+  if (!std::isfinite(event.value)) return Action::skip;
   // A user who takes a batch back has looked at it.
   if (trouble.grade < Grade::unusual || history.exclusions.was_included(event.batch)) {
     return Action::observe;
@@ -145,11 +146,11 @@ void Policy::settle(Verdict& verdict) {
   verdict.action = Action::raise;
   verdict.reason = std::move(*why);
   Event& cause = *std::ranges::max_element(verdict.events, {}, &Event::action);
-  const std::int64_t in_a_row = std::min<std::int64_t>(skips_in_a_row_, std::ssize(recent_skips_));
-  const bool is_row = skips_in_a_row_ > options_->budget.in_a_row;
+  const auto spent = skips_in_a_row_ > options_->budget.in_a_row
+                         ? std::min<std::ptrdiff_t>(skips_in_a_row_, std::ssize(recent_skips_))
+                         : std::ssize(recent_skips_);
   cause.action = Action::raise;
-  cause.remedy = advice_on_giving_up(
-      cause, *(recent_skips_.end() - (is_row ? in_a_row : std::ssize(recent_skips_))));
+  cause.remedy = advice_on_giving_up(cause, *(recent_skips_.end() - spent));
 }
 
 Json Policy::save() const { return {{"in_a_row", skips_in_a_row_}, {"recent", recent_skips_}}; }

@@ -86,6 +86,13 @@ std::string describe_rollback(const Rollback& rollback) {
 constexpr std::string_view if_planned =
     "if the change is planned, tell the guard with announce_change";
 
+// A rollback that did not help has excluded batches that were not to blame.
+std::string advice_to_take_back(const Event& event, const History& history) {
+  const RollbackLine* line = history.exclusions.last_rollback();
+  if (event.action != Action::raise || line == nullptr || line->event.kind != event.kind) return {};
+  return "; `spikeguard include` takes back the batches that rollbacks excluded";
+}
+
 std::string advice_on_ruin(const Event& event, const History& history) {
   const auto points = history.restore_points;
   const auto after = std::ranges::upper_bound(points, event.since_batch);
@@ -96,15 +103,15 @@ std::string advice_on_ruin(const Event& event, const History& history) {
                         *(after - 1));
   return fmt::format(
       "that is far worse than the untrained model, most often from too high a learning rate: "
-      "lower it, {}; if this loss rises by design, set loss.on_level_shift to observe",
-      way_back);
+      "lower it, {}{}; if this loss rises by design, set loss.on_level_shift to observe",
+      way_back, advice_to_take_back(event, history));
 }
 
 std::string advice_on_level(const Trouble& trouble, const History& history) {
   const Event& event = trouble.event;
   if (event.action == Action::raise) {
-    return fmt::format("check the learning rate, and the data since batch {}; {}",
-                       event.since_batch, if_planned);
+    return fmt::format("check the learning rate, and the data since batch {}{}; {}",
+                       event.since_batch, advice_to_take_back(event, history), if_planned);
   }
   if (trouble.grade == Grade::gross) {
     return fmt::format("check the data since batch {}; {}", event.since_batch, if_planned);
