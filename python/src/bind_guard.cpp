@@ -87,9 +87,8 @@ class PythonGradients final : public Gradients {
   std::vector<std::pair<std::string, double>> norms() override {
     return nb::cast<std::vector<std::pair<std::string, double>>>(target_.attr("norms")());
   }
-  std::optional<std::string> non_finite_weight() override {
-    return nb::cast<std::optional<std::string>>(target_.attr("non_finite_weight")());
-  }
+  // A guarded run asks its adapter instead, for all of the state.
+  std::optional<std::string> non_finite_weight() override { return std::nullopt; }
   void zero_non_finite(Placement placement) override {
     target_.attr("zero_non_finite")(name_of(placement));
   }
@@ -136,6 +135,16 @@ class PythonAdapter final : public detail::Adapter {
   }
   void restore_generators(detail::Moment moment) override {
     target_.attr("restore_generators")(static_cast<int>(moment));
+  }
+  std::vector<detail::NonFiniteTensor> non_finite_tensors(detail::BufferValues buffers) override {
+    const bool remembered = buffers == detail::BufferValues::remembered;
+    std::vector<detail::NonFiniteTensor> tensors;
+    for (const nb::handle each : target_.attr("non_finite_tensors")(remembered)) {
+      auto [name, is_optimized, only_minus_infinity] =
+          nb::cast<std::tuple<std::string, bool, bool>>(each);
+      tensors.push_back({std::move(name), is_optimized, only_minus_infinity});
+    }
+    return tensors;
   }
   std::optional<double> learning_rate() override {
     return nb::cast<std::optional<double>>(target_.attr("learning_rate")());
@@ -263,6 +272,7 @@ void bind_guard(nb::module_& module) {
              PythonCursor cursor(draw);
              return self.next_batch(cursor);
            })
+      .def("finish", &PythonRun::finish)
       .def("stopped", &PythonRun::stopped)
       .def("open_batch", &PythonRun::open_batch)
       .def("batch_is_open", &PythonRun::batch_is_open)
@@ -273,6 +283,10 @@ void bind_guard(nb::module_& module) {
       .def("average_pass", &PythonRun::average_pass)
       .def("log", &PythonRun::log)
       .def("sync_log", &PythonRun::sync_log)
+      .def("tell", &PythonRun::tell)
+      .def("require_finite_state", &PythonRun::require_finite_state)
+      .def("non_finite_state", &PythonRun::non_finite_state)
+      .def("withdraw_exemptions", &PythonRun::withdraw_exemptions)
       .def("load_state", &PythonRun::load_state)
       .def("save_state", [](const PythonRun& self) { return self.guard().save(); })
       .def("position",

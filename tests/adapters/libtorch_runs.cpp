@@ -10,6 +10,7 @@
 
 #include <ATen/Parallel.h>
 #include <torch/nn/module.h>
+#include <torch/optim/adam.h>
 #include <torch/optim/lbfgs.h>
 #include <torch/optim/sgd.h>
 #include <torch/utils.h>
@@ -24,6 +25,7 @@ using nlohmann::json;
 using namespace spikeguard;
 
 constexpr double nan64 = std::numeric_limits<double>::quiet_NaN();
+constexpr double inf64 = std::numeric_limits<double>::infinity();
 
 // Weights and data come from one seed, and the frozen scale differs by rank.
 struct Net : torch::nn::Module {
@@ -31,7 +33,18 @@ struct Net : torch::nn::Module {
       : weight(register_parameter("weight", at::randn({4}) / 4)),
         tiny(register_parameter("tiny", at::zeros({2}, at::kHalf))),
         frozen(register_parameter("frozen", at::ones({}) + rank, false)),
-        seen(register_buffer("seen", at::zeros({}))) {}
+        seen(register_buffer("seen", at::zeros({}))),
+        spare(register_parameter("spare", at::zeros({2}), false)),
+        mask(register_buffer("mask", at::zeros({2}))) {}
+
+  // What healthy models hold, and tensors that are awkward to read.
+  void add_oddities() {
+    register_buffer("lowest_seen", at::full({}, inf64));
+    register_buffer("placeholder", at::full({2}, nan64, at::kComplexFloat));
+    register_buffer("count", at::zeros({}, at::kLong));
+    register_buffer("narrow", at::ones({2}).to(at::kFloat8_e5m2));
+    register_buffer("empty", at::zeros({0}));
+  }
 
   at::Tensor loss(const at::Tensor& rows, double dropout) {
     seen.add_(rows.sum());
@@ -43,6 +56,9 @@ struct Net : torch::nn::Module {
   at::Tensor tiny;
   at::Tensor frozen;
   at::Tensor seen;
+  // The loss depends on neither.
+  at::Tensor spare;
+  at::Tensor mask;
 };
 
 json numbers(const at::Tensor& tensor) {
@@ -54,7 +70,8 @@ json to_json(const Verdict& verdict) {
   json events = json::array();
   for (const Event& event : verdict.events) {
     events.push_back({to_string(event.kind), event.signal, to_string(event.action), event.ranks,
-                      event.transient, !event.origin.empty()});
+                      event.transient, !event.origin.empty(),
+                      event.signal == "weights" ? event.parameters : ""});
   }
   return {{"batch", verdict.batch},
           {"applied", verdict.applied},
@@ -79,7 +96,10 @@ class Run {
       data_.push_back(at::randn({256, 5}));
       data_.back().select(1, 4).add_(3);
     }
-    if (spec["optimizer"] == "lbfgs") {
+    if (spec["oddities"]) net_.add_oddities();
+    if (spec["optimizer"] == "adam") {
+      optimizer_ = std::make_unique<torch::optim::Adam>(std::vector{net_.weight});
+    } else if (spec["optimizer"] == "lbfgs") {
       optimizer_ = std::make_unique<torch::optim::LBFGS>(
           std::vector{net_.weight}, torch::optim::LBFGSOptions(0.125).max_iter(3));
     } else {
@@ -95,6 +115,7 @@ class Run {
     options.log = [this](std::string_view text) { result_["told"].push_back(text); };
     TorchGuard guard(net_, *optimizer_, job_, options,
                      {.checkpoint_every = spec_["checkpoint_every"]});
+    if (spec_["loads_placeholder"]) net_.mask.fill_(nan64);
     try {
       loop(guard);
     } catch (const TrainingSpikeException& raised) {
@@ -172,6 +193,23 @@ class Run {
       optimizer_->param_groups()[0].options().set_lr(spec_["rate_after_rollback"]);
     }
     if (fault == "bad_update") net_.weight.detach().fill_(nan64);
+    if (own_fault.is_string() && verdict.applied) spoil_state(own_fault);
+  }
+
+  void spoil_state(const json& fault) {
+    if (fault == "nan_buffer") net_.seen.fill_(nan64);
+    if (fault == "nan_frozen") net_.spare.fill_(nan64);
+    if (fault == "minus_infinity") {
+      net_.mask.fill_(-inf64);
+      net_.spare.fill_(-inf64);
+    }
+    if (fault != "inf_moment" && fault != "nan_history") return;
+    auto& state = *optimizer_->state().at(net_.weight.unsafeGetTensorImpl());
+    if (fault == "inf_moment") {
+      dynamic_cast<torch::optim::AdamParamState&>(state).exp_avg_sq().fill_(inf64);
+    } else {
+      dynamic_cast<torch::optim::LBFGSParamState&>(state).old_dirs().at(0).fill_(nan64);
+    }
   }
 
   void step_by_hand(TorchGuard& guard, const Verdict& verdict,

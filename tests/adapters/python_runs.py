@@ -29,6 +29,17 @@ class Net(nn.Module):
         self.tiny = nn.Parameter(torch.zeros(2, dtype=torch.half))
         self.frozen = nn.Parameter(torch.ones(()) + JOB.rank, requires_grad=False)
         self.register_buffer("seen", torch.zeros(()))
+        # The loss depends on neither.
+        self.spare = nn.Parameter(torch.zeros(2), requires_grad=False)
+        self.register_buffer("mask", torch.zeros(2))
+
+    def add_oddities(self):
+        """What healthy models hold, and tensors that are awkward to read."""
+        self.register_buffer("lowest_seen", torch.full((), math.inf))
+        self.register_buffer("placeholder", torch.full((2,), math.nan, dtype=torch.cfloat))
+        self.register_buffer("count", torch.zeros((), dtype=torch.long))
+        self.register_buffer("narrow", torch.ones(2).to(torch.float8_e5m2))
+        self.register_buffer("empty", torch.zeros(0))
 
     def forward(self, rows, dropout):
         self.seen.add_(rows.sum())
@@ -48,7 +59,11 @@ def to_json(verdict):
     same = ("batch", "applied", "action", "lr_scale", "excluded", "overflow")
     return {name: getattr(verdict, name) for name in same} | {
         "events": [
-            [each.kind, each.signal, each.action, each.ranks, each.transient, bool(each.origin)]
+            [
+                *(each.kind, each.signal, each.action, each.ranks, each.transient),
+                bool(each.origin),
+                each.parameters if each.signal == "weights" else "",
+            ]
             for each in verdict.events
         ],
         "loss": finite(verdict.loss),
@@ -68,7 +83,11 @@ class Run(logging.Handler):
         self.data = [torch.randn(256, 5) for _ in range(7 if is_short else 10)]
         for rows in self.data:
             rows.select(1, 4).add_(3)
-        if spec["optimizer"] == "lbfgs":
+        if spec["oddities"]:
+            self.net.add_oddities()
+        if spec["optimizer"] == "adam":
+            self.optimizer = torch.optim.Adam([self.net.weight])
+        elif spec["optimizer"] == "lbfgs":
             self.optimizer = torch.optim.LBFGS([self.net.weight], 0.125, max_iter=3)
         else:
             self.optimizer = torch.optim.SGD([self.net.weight, self.net.tiny], 0.0625, 0.5)
@@ -91,6 +110,8 @@ class Run(logging.Handler):
             config=spec["config"],
             checkpoint_every=spec["checkpoint_every"],
         ) as guard:
+            if spec["loads_placeholder"]:
+                self.net.mask.fill_(math.nan)
             try:
                 self.loop(guard)
             except spikeguard.TrainingSpikeException as raised:
@@ -164,6 +185,21 @@ class Run(logging.Handler):
             self.optimizer.param_groups[0]["lr"] = self.spec["rate_after_rollback"]
         if fault == "bad_update":
             self.net.weight.detach().fill_(math.nan)
+        if verdict.applied:
+            self.spoil_state(own_fault)
+
+    def spoil_state(self, fault):
+        if fault == "nan_buffer":
+            self.net.seen.fill_(math.nan)
+        if fault == "nan_frozen":
+            self.net.spare.fill_(math.nan)
+        if fault == "minus_infinity":
+            self.net.mask.fill_(-math.inf)
+            self.net.spare.fill_(-math.inf)
+        if fault == "inf_moment":
+            self.optimizer.state[self.net.weight]["exp_avg_sq"].fill_(math.inf)
+        if fault == "nan_history":
+            self.optimizer.state[self.net.weight]["old_dirs"][0].fill_(math.nan)
 
     def step_by_hand(self, run_pass):
         def closure():

@@ -26,12 +26,15 @@ DEFAULTS = {
     "short_stream": False,
     "half_gradient": 0,
     "rate_after_rollback": 0,
+    "oddities": False,
+    "loads_placeholder": False,
 }
 # Every fault here is far above this, and no healthy batch is.
 LENIENT = {"loss": {"threshold": 30}, "grad_norm": {"threshold": 30}}
 SKIPS = {12: "nan", 15: "spike", 21: "nan_grad"}
 ROLLBACK = {"on_spike": "rollback", "rollback": {"lookback": 3, "lr_scale": 0.5, "lr_batches": 4}}
 LBFGS = {"optimizer": "lbfgs", "dropout": 0}
+SAVING = {"checkpoint_every": 5}
 
 # Three epochs of ten batches. A fault strikes the last rank. A run with a `folder` is a restart.
 RUNS = {
@@ -68,6 +71,18 @@ RUNS = {
         "loop": "range",
     },
     "bad_update": {"faults": {16: "bad_update"}, "checkpoint_every": 5},
+    "nan_buffer": SAVING | {"faults": {14: "nan_buffer"}},
+    "nan_frozen": SAVING | {"faults": {14: "nan_frozen"}},
+    "adam_inf_moment": SAVING | {"faults": {14: "inf_moment"}, "optimizer": "adam"},
+    "lbfgs_nan_history": LBFGS | {"faults": {14: "nan_history", 15: "nan"}, "call": "function"},
+    "nan_buffer_ends_an_epoch": SAVING | {"faults": {19: "nan_buffer"}},
+    "nan_buffer_ends_the_run": SAVING | {"faults": {29: "nan_buffer"}},
+    "nan_buffer_ends_a_range": SAVING | {"faults": {29: "nan_buffer"}, "loop": "range"},
+    "nan_buffer_before_a_stop": SAVING | {"faults": {11: "nan_buffer", 12: "stop"}},
+    "nan_buffer_without_checkpoints": {"faults": {11: "nan_buffer", 12: "nan"}},
+    "meant_infinities": SAVING | {"faults": SKIPS | {3: "minus_infinity"}, "oddities": True},
+    "loaded_placeholder": SAVING | {"faults": SKIPS, "loads_placeholder": True},
+    "loaded_without_batches": {"faults": SKIPS, "loads_placeholder": True, "loop": "bare"},
     "stop": {"faults": {13: "stop"}, "checkpoint_every": 100},
     "after_stop": {"folder": "stop", "checkpoint_every": 100},
     "stop_in_range": {"faults": {13: "stop"}, "loop": "range"},
@@ -112,6 +127,11 @@ class Outcome:
         text = "\n".join(self[name]["told"]).replace(str(self.root), "")
         return re.sub(r"it began as .*; the batch", "it began; the batch", text)
 
+    def state_events(self, name):
+        """Of each event about the state: its action, its ranks and the tensor."""
+        events = [event for verdict in self[name]["verdicts"] for event in verdict["events"]]
+        return [(event[2], event[3], event[-1]) for event in events if event[1] == "weights"]
+
     def refused(self, name):
         return [each["batch"] for each in self[name]["verdicts"] if not each["applied"]]
 
@@ -143,7 +163,8 @@ def each(request, both):
     return both[request.param]
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if not name.startswith("lbfgs")])
+# The two implementations of these optimizers round differently.
+@pytest.mark.parametrize("name", [name for name in RUNS if not name.startswith(("lbfgs", "adam"))])
 def test_the_adapters_agree_bit_for_bit(both, name):
     libtorch, python = both
     for one, other in zip(libtorch.ranks, python.ranks, strict=True):
@@ -221,6 +242,53 @@ def test_a_rate_that_the_loop_sets_in_answer_to_a_rollback_stays(each):
 
 def test_what_is_observed_during_a_step_counts_for_the_next_batch(each):
     assert each.refused("observed_in_step") == [13]
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "tensor"),
+    [
+        ("nan_buffer", 15, "buffer seen"),
+        ("nan_buffer_ends_an_epoch", 20, "buffer seen"),
+        ("nan_frozen", 15, "frozen parameter spare"),
+        ("adam_inf_moment", 15, "exp_avg_sq of weight in the optimizer"),
+    ],
+)
+def test_state_that_is_not_finite_is_not_saved_and_is_rolled_back(each, name, step, tensor):
+    last = len(each.ranks) - 1
+    assert f"no checkpoint at step {step}: {tensor} is not finite on rank {last}" in each.told(name)
+    assert each.state_events(name) == [("rollback", [last], tensor)]
+    assert (each[name]["error"], each[name]["position"][0]) == (None, 30)
+    assert all(None not in rank[name]["buffer"] for rank in each.ranks)
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        ("nan_buffer_ends_the_run", 30),
+        ("nan_buffer_ends_a_range", 30),
+        ("nan_buffer_before_a_stop", 13),
+    ],
+)
+def test_a_run_whose_last_checkpoint_is_refused_raises(each, name, step):
+    assert (each[name]["error"], each[name]["position"][1]) == ("TrainingSpikeException", step)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("nan_buffer_without_checkpoints", "buffer seen"),
+        ("lbfgs_nan_history", "old_dirs[0] of weight in the optimizer"),
+    ],
+)
+def test_state_that_was_spoilt_before_a_batch_is_named_as_the_cause(each, name, tensor):
+    assert each.state_events(name) == [("raise", [len(each.ranks) - 1], tensor)]
+
+
+def test_infinities_that_are_meant_change_nothing(each):
+    for name in ("meant_infinities", "loaded_placeholder", "loaded_without_batches"):
+        assert (each.refused(name), each.state_events(name)) == (list(SKIPS), [])
+        assert "no checkpoint" not in each.told(name)
+    assert each.ends("meant_infinities") == each.ends("skips")
 
 
 def test_a_stop_holds_for_later_loops_and_the_restart_is_exact(each):

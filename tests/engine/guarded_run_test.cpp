@@ -59,6 +59,9 @@ struct Noting final : detail::Adapter, detail::Cursor {
   void on_refusal(const Verdict& refused) override {
     note(run.guard().is_excluded(refused.batch) ? "refusal_on_record" : "refusal");
   }
+  std::vector<detail::NonFiniteTensor> non_finite_tensors(detail::BufferValues /*which*/) override {
+    return {};
+  }
   std::optional<double> learning_rate() override { return 0.5; }
   void step(double /*lr_scale*/, const std::function<double()>& /*evaluate*/) override {
     note("step");

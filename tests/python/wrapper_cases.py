@@ -98,6 +98,22 @@ def case_infinity_in_a_shard_that_the_other_rank_has_no_part_of(job):
     assert (event.action, event.ranks, event.parameters) == ("skip", [0], "4.bias")
 
 
+def case_infinite_optimizer_state_in_one_ranks_shard_is_rolled_back(job):
+    run = Run(rank=job.rank, wrap=sharded)
+    guard, events = run.new_guard(directory=job.folder, checkpoint_every=4), []
+    for _ in guard.epochs(1):
+        for batch in guard.batches(run.loader):
+            loss = loss_of(run.model, batch)
+            loss.backward()
+            verdict = guard.step(loss)
+            events += verdict.events
+            if (verdict.batch, job.rank) == (7, 1):
+                run.optimizer.state[run.model[0].bias]["exp_avg_sq"].to_local().fill_(math.inf)
+    assert [(event.action, event.ranks, event.parameters) for event in events] == [
+        ("rollback", [1], "exp_avg_sq of 0.bias in the optimizer")
+    ]
+
+
 def case_a_retry_names_the_rank_that_ddp_and_fsdp2_hide(job):
     for wrap in (DistributedDataParallel, sharded):
         run = Run(rank=job.rank, wrap=wrap)

@@ -1,3 +1,5 @@
+#include <ATen/ops/eye.h>
+#include <ATen/ops/quantize_per_tensor.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/sgd.h>
 #include <boost/test/unit_test.hpp>
@@ -92,6 +94,24 @@ BOOST_AUTO_TEST_CASE(weights_that_an_optimizer_made_non_finite_are_caught_and_no
   BOOST_TEST(!guard.save_checkpoint());
   BOOST_TEST(throws_saying<TrainingSpikeException>("weights are not finite",
                                                    [&] { guard.step(at::scalar_tensor(1)); }));
+}
+
+BOOST_AUTO_TEST_CASE(a_state_of_a_custom_kind_and_tensors_without_plain_values_are_scanned_safely) {
+  struct OwnState : torch::optim::OptimizerParamState {};
+  const ScratchFolder folder;
+  torch::nn::Linear layer(2, 1);
+  torch::optim::Adam optimizer(layer->parameters());
+  optimizer.state()[layer->bias.unsafeGetTensorImpl()] = std::make_unique<OwnState>();
+  TorchGuard guard(layer, optimizer, job(), quietly({.directory = folder.path()}));
+  BOOST_TEST(guard.step(at::scalar_tensor(1)).applied);
+  layer->register_buffer("meta", at::empty({2}, at::kMeta));
+  layer->register_buffer("quantized", at::quantize_per_tensor(at::ones({2}), 1, 0, at::kQInt8));
+  layer->register_buffer("mask", at::full({2}, -inf32).to(at::kFloat8_e5m2));
+  layer->register_buffer("rows", at::eye(2).to_sparse_csr());
+  BOOST_TEST((guard.step(at::scalar_tensor(nan32)).action == Action::skip));
+  layer->register_buffer("sparse", at::full({2}, nan32).to_sparse());
+  BOOST_TEST(throws_saying<TrainingSpikeException>("buffer sparse",
+                                                   [&] { guard.step(at::scalar_tensor(nan32)); }));
 }
 
 BOOST_FIXTURE_TEST_CASE(a_nan_in_one_micro_batch_drops_the_whole_update, Guarded) {

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "guard/guard_internals.hpp"
+#include "guard/state_scan.hpp"
 #include "record/batch_log.hpp"
 #include "recovery/checkpoints.hpp"
 #include "spikeguard/detail/adapter.hpp"
@@ -19,7 +20,12 @@ struct GuardedRun::State {
         settings(given_settings),
         guard(communicator, std::move(options)),
         checkpoints(guard, communicator, settings.checkpoint_every, settings.keep_checkpoints),
-        log(guard, communicator, settings.tensorboard, settings.log_ranks) {}
+        log(guard, communicator, settings.tensorboard, settings.log_ranks),
+        scan(adapter) {
+    // By the time of a check, the batch's own forward pass may have spoilt the live buffers.
+    GuardInternals::scan_state_with(guard,
+                                    [this] { return scan.first_fault(BufferValues::remembered); });
+  }
 
   Verdict check_observed(GuardedRun& run, Attempt attempt);
   Verdict run_and_check(GuardedRun& run, const Pass& pass, bool may_retry);
@@ -31,6 +37,11 @@ struct GuardedRun::State {
   void load(const SavedState& saved);
   void note_ending(const Verdict& verdict);
   void note_rate(const Verdict& verdict);
+  void note_loaded_state();
+  void settle_exemptions();
+  void raise_for_state(const std::string& fault) const;
+  // Whether state that is not finite may end the run.
+  bool may_intervene() const { return guard.options().enabled; }
 
   Communicator& communicator;
   Adapter& adapter;
@@ -38,6 +49,12 @@ struct GuardedRun::State {
   Guard guard;
   Checkpoints checkpoints;
   BatchLog log;
+  StateScan scan;
+
+  // Nothing was trained, saved or resumed yet, so the user may still be loading weights.
+  bool is_fresh = true;
+  // Why the last checkpoint was refused, until a check or a load has dealt with it.
+  std::optional<std::string> unanswered_fault;
 
   // The epochs that `next_epoch` and `begin_loop` last stood at.
   std::optional<std::int64_t> counted_epoch;
@@ -68,6 +85,7 @@ void GuardedRun::start() {
   State& run = *state_;
   run.adapter.share_weights();
   run.adapter.remember_buffers();
+  run.scan.exempt_present(BufferValues::live);
   if (run.settings.owns_checkpoints) {
     // Only rank 0's directory counts.
     const std::string directory = run.communicator.broadcast(run.guard.options().directory);
@@ -124,7 +142,15 @@ bool GuardedRun::next_batch(Cursor& cursor) {
   if (run.stopped && run.saves_at_stop && !std::exchange(run.stop_is_saved, true)) {
     save_checkpoint();
   }
+  // Only a caller that counts its epochs with `next_epoch` will say when the last one is over.
+  if (run.stopped || !run.counted_epoch) finish();
   return false;
+}
+
+void GuardedRun::finish() {
+  if (const auto fault = std::exchange(state_->unanswered_fault, std::nullopt)) {
+    state_->raise_for_state(*fault);
+  }
 }
 
 bool GuardedRun::stopped() const { return state_->stopped; }
@@ -134,6 +160,8 @@ const Verdict& GuardedRun::ending() const { return state_->ending; }
 void GuardedRun::State::note_ending(const Verdict& verdict) {
   if (verdict.stop != Stop::none) ending = verdict;
   stopped = stopped || verdict.stop == Stop::requested;
+  // What such a check has found in the state is dropped with its batch.
+  if (verdict.stop == Stop::uneven_data) GuardInternals::doubt_weights(guard);
 }
 
 bool GuardedRun::begin_batch() {
@@ -147,6 +175,7 @@ bool GuardedRun::begin_batch() {
 
 void GuardedRun::open_batch() {
   State& run = *state_;
+  run.settle_exemptions();
   run.adapter.remember_buffers();
   run.adapter.remember_generators(Moment::batch_drawn);
   run.batch_is_open = true;
@@ -226,6 +255,7 @@ std::string GuardedRun::State::origin_for_all(const std::string& own) {
 
 Verdict GuardedRun::State::check_observed(GuardedRun& run, Attempt attempt) {
   run.or_fail_together([&] {
+    if (is_fresh) scan.exempt_present(BufferValues::remembered);
     loss_weight = 0;
     for (const Observation& each : adapter.take_observations()) {
       guard.observe(each.signal, each.value, each.weight);
@@ -247,6 +277,10 @@ void GuardedRun::State::undo() {
 // The guard has put a refusal on record by now.
 void GuardedRun::State::carry_out(const Verdict& verdict) {
   note_ending(verdict);
+  if (!verdict.excluded && verdict.stop != Stop::uneven_data) unanswered_fault.reset();
+  // A loop that opens no batch shows its buffers only now, and only a sound batch vouches for them.
+  if (verdict.events.empty() && (verdict.applied || verdict.overflow)) settle_exemptions();
+  is_fresh = false;
   judges_unopened_batches = judges_unopened_batches || !batch_is_open;
   // An unguarded run keeps what an overflowed batch did, and a healthy run must equal it.
   if (verdict.applied || verdict.overflow) {
@@ -287,7 +321,7 @@ void GuardedRun::State::load(const SavedState& saved) {
   adapter.load(saved);
   adapter.drop_observations();
   adapter.clear_gradients();
-  adapter.remember_buffers();
+  note_loaded_state();
 }
 
 void GuardedRun::State::note_rate(const Verdict& verdict) {
@@ -366,16 +400,17 @@ bool GuardedRun::checkpoint_due() const { return state_->checkpoints.due(); }
 
 bool GuardedRun::save_checkpoint() {
   State& run = *state_;
-  bool is_finite = false;
+  std::optional<std::string> own_fault;
   or_fail_together([&] {
     if (run.batch_is_open) throw InputError("a checkpoint can only be saved between batches");
-    is_finite = !run.adapter.gradients().non_finite_weight();
+    own_fault = non_finite_state();
   });
   run.guard.meet();
-  const SavedState saved = run.adapter.save();
+  run.unanswered_fault = fault_of_any_rank(run.communicator, own_fault);
+  const SavedState saved = run.unanswered_fault ? SavedState() : run.adapter.save();
   // A resume keeps the rows before its checkpoint, so they must be on disk first.
   run.log.sync();
-  return run.checkpoints.save(saved.shared, saved.own, is_finite);
+  return run.checkpoints.save(saved.shared, saved.own, run.unanswered_fault);
 }
 
 void GuardedRun::load_state(std::string_view state) {
@@ -383,7 +418,7 @@ void GuardedRun::load_state(std::string_view state) {
   run.guard.load(state);
   run.stopped = run.stop_is_saved = false;
   run.rolled_back.reset();
-  run.adapter.remember_buffers();
+  run.note_loaded_state();
   run.log.follow();
 }
 
@@ -396,6 +431,56 @@ void GuardedRun::save_evidence(std::int64_t batch, int rank, std::string_view by
     return std::string();
   });
 }
+
+// State that is not finite
+
+void GuardedRun::State::settle_exemptions() {
+  if (std::exchange(is_fresh, false)) scan.exempt_present(BufferValues::live);
+}
+
+void GuardedRun::withdraw_exemptions(const std::vector<std::string>& names) {
+  state_->scan.withdraw_exemptions(names);
+}
+
+void GuardedRun::State::note_loaded_state() {
+  adapter.remember_buffers();
+  is_fresh = false;
+  unanswered_fault.reset();
+  // An earlier release, or another program, may have saved a NaN as good.
+  GuardInternals::doubt_weights(guard);
+}
+
+std::optional<std::string> GuardedRun::non_finite_state() {
+  state_->settle_exemptions();
+  return state_->scan.first_fault(BufferValues::live);
+}
+
+// The ranks do not meet first, since a framework may save from a signal handler, in mid-batch.
+void GuardedRun::require_finite_state() {
+  State& run = *state_;
+  std::optional<std::string> own_fault = non_finite_state();
+  if (own_fault && run.batch_is_open && run.may_intervene() &&
+      !run.scan.first_fault(BufferValues::remembered)) {
+    run.adapter.restore_buffers();
+    own_fault = non_finite_state();
+  }
+  const auto fault = fault_of_any_rank(run.communicator, own_fault);
+  if (!fault) return;
+  run.raise_for_state(*fault);
+  tell(fmt::format("at step {}, {}", run.guard.position().step, *fault));
+}
+
+void GuardedRun::State::raise_for_state(const std::string& fault) const {
+  if (!may_intervene()) return;
+  const Position& position = guard.position();
+  throw TrainingSpikeException(
+      {.batch = std::max<std::int64_t>(position.batch - 1, 0),
+       .action = Action::raise,
+       .reason =
+           fmt::format("the state at step {} is not fit to be saved: {}", position.step, fault)});
+}
+
+// Failures and reports
 
 void GuardedRun::or_fail_together(const std::function<void()>& work) {
   std::optional<std::string> failure;

@@ -71,16 +71,14 @@ void Checkpoints::set_points(std::vector<std::int64_t> points) {
   if (every_ > 0 || detail::asks_for_rollback(guard_.options())) guard_.set_restore_points(points_);
 }
 
-bool Checkpoints::save(std::string_view shared, std::string_view own, bool weights_finite) {
+bool Checkpoints::save(std::string_view shared, std::string_view own,
+                       const std::optional<std::string>& fault) {
   guard_.meet();
   const Position& position = guard_.position();
   saved_step_ = position.step;
-  double spoilt_ranks = weights_finite ? 0 : 1;
-  communicator_.sum({&spoilt_ranks, 1});
-  if (spoilt_ranks > 0) {
-    detail::report(
-        communicator_, guard_.options(),
-        fmt::format("no checkpoint at step {}: the weights are not finite", position.step));
+  if (fault) {
+    detail::report(communicator_, guard_.options(),
+                   fmt::format("no checkpoint at step {}: {}", position.step, *fault));
     GuardInternals::doubt_weights(guard_);
     return false;
   }

@@ -22,9 +22,10 @@ class Checkpoints {
 
   /// Whether to save before the next batch is drawn: at the start, then every `every` steps.
   bool due() const;
-  /// Only rank 0's `shared` is used. If any rank's weights are not finite, it saves nothing and
-  /// returns false, and the guard's next check deals with them.
-  bool save(std::string_view shared, std::string_view own, bool weights_finite = true);
+  /// Only rank 0's `shared` is used. `fault` says what is not finite, and is the same on every
+  /// rank. With one, it saves nothing and returns false, and the guard's next check deals with it.
+  bool save(std::string_view shared, std::string_view own,
+            const std::optional<std::string>& fault = {});
 
   /// Moves the guard to the newest checkpoint that is whole and fits the exclusions. Empty if the
   /// run starts from the beginning. Throws InputError if only damaged ones are left.

@@ -68,6 +68,11 @@ class Gradients:
     def parameters(self, placement: Placement) -> list[Tensor]:
         return [each for group in self._groups_of(placement) for each in group.parameters]
 
+    def named_parameters(self) -> dict[str, Tensor]:
+        """All that the optimizers hold."""
+        self._take_in_new_parameters()
+        return dict(self._named)
+
     def other_parameters(self) -> list[Tensor]:
         """Those that no optimizer holds, such as frozen ones, and no wrapper keeps equal."""
         optimized = {id(each) for group in self._groups for each in group.parameters}
@@ -83,8 +88,7 @@ class Gradients:
 
     def begin_check(self, scalars: Sequence[Tensor]) -> list[float]:
         """Scans the gradients, and fetches the scalars in the same wait for the device."""
-        if self._count_parameters() != self._count:
-            self._sort_parameters()
+        self._take_in_new_parameters()
         for parameter in self._distributed:
             grad = parameter.grad
             # Sequence parallelism leaves partial sums, whose norms say nothing.
@@ -109,22 +113,14 @@ class Gradients:
         return total
 
     def name(self, placement: Placement, number: int) -> str:
-        return self._names[number]
+        return self._named[number][0]
 
     def norms(self) -> list[tuple[str, float]]:
         return [
-            (self._names[number], norm)
+            (self._named[number][0], norm)
             for group in self._groups
             for number, norm in zip(group.numbers, group.gradients().norms(), strict=True)
         ]
-
-    def non_finite_weight(self) -> str | None:
-        for group in self._groups:
-            weights = TensorList(each if each.requires_grad else None for each in group.parameters)
-            first = weights.scan().first_non_finite
-            if first is not None:
-                return self._names[group.numbers[first]]
-        return None
 
     def zero_non_finite(self, placement: Placement) -> None:
         self._scanned.clear()
@@ -146,6 +142,10 @@ class Gradients:
     def _count_parameters(self) -> int:
         return sum(len(group["params"]) for each in self._optimizers for group in each.param_groups)
 
+    def _take_in_new_parameters(self) -> None:
+        if self._count_parameters() != self._count:
+            self._sort_parameters()
+
     def _sort_parameters(self) -> None:
         self._count = self._count_parameters()
         optimized = {
@@ -165,7 +165,7 @@ class Gradients:
             (f"parameter {index} outside the model", parameter)
             for index, parameter in enumerate(optimized.values())
         ]
-        self._names = [name for name, _ in named]
+        self._named = named
         self._distributed: list[Any] = [each for _, each in named if hasattr(each, "device_mesh")]
 
         wrapped = _spread_by_wrappers(self._model, self._communicator.size)

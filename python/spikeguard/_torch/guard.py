@@ -86,11 +86,16 @@ class Guard:
         return self._guarded.stopped
 
     def epochs(self, count: int) -> Iterator[int]:
-        """Like `range(count)`, but follows a resume and a rollback, and ends after a stop."""
+        """Like `range(count)`, but follows a resume and a rollback, and ends after a stop.
+
+        At its end it raises TrainingSpikeException if the last checkpoint was refused for state
+        that is not finite, and no batch has followed.
+        """
         first = True
         while self._guarded.run.next_epoch(first) and self.position.epoch < count:
             first = False
             yield self.position.epoch
+        self._guarded.run.finish()
 
     @overload
     def batches(self, loader: Iterable[T]) -> Iterator[T]: ...
@@ -215,13 +220,20 @@ class Guard:
 
     def close(self) -> None:
         """Releases the directory. Leaving a `with` block does the same."""
-        self._leave(None)
+        try:
+            if not self._guarded.is_closed:
+                self._guarded.run.finish()
+        finally:
+            self._leave(None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._leave(error)
+        if error is None:
+            self.close()
+        else:
+            self._leave(error)
 
     def _close_batch(self) -> None:
         if self._has_checkpoints and not self._holds_batch:

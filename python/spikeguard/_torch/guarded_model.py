@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .. import _engine
-from .._errors import Error, InputError
+from .._errors import Error, InputError, report
 from .._options import engine_options, require_count
 from .._verdict import Position, Verdict
 from .averaging import start_equal
@@ -30,6 +30,7 @@ from .communicators import Communicator
 from .data import Cursor
 from .gradients import Gradients, Placement
 from .modules import unwrapped
+from .non_finite_state import NonFiniteTensor, find_non_finite, live_buffers
 from .scaler import LossScaler
 from .snapshot import Buffers, Generators, from_bytes, to_bytes
 
@@ -147,6 +148,14 @@ class GuardedModel:
                 group["lr"] = group["lr"] * lr_scale
             yield
 
+    def require_finite_state(self, on_all_ranks: bool = True) -> None:
+        """Before a framework saves. Where the other ranks may not be here, it can only warn."""
+        if on_all_ranks or self.communicator.size == 1:
+            self.run.require_finite_state()
+        elif name := self.run.non_finite_state():
+            rank = self.communicator.rank
+            report(f"{name} is not finite on rank {rank}; do not use what is saved from now on")
+
     def load_state(self, state: str) -> None:
         """Collective."""
         self.communicator.together(lambda: self.run.load_state(state))
@@ -196,6 +205,11 @@ class GuardedModel:
 
     def restore_generators(self, moment: int) -> None:
         self.generators.restore(self._random_states[moment])
+
+    def non_finite_tensors(self, remembered: bool) -> list[NonFiniteTensor]:
+        buffers = live_buffers(self._model) | (self.buffers.remembered() if remembered else {})
+        held = self.gradients.named_parameters()
+        return find_non_finite(self._model, self.optimizers, held, buffers)
 
     def learning_rate(self) -> float | None:
         rate = self.optimizers[0].param_groups[0].get("lr")

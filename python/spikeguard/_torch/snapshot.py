@@ -65,13 +65,22 @@ class Buffers:
     """A copy of a model's buffers, such as BatchNorm's running statistics."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._slots = [(module._buffers, key) for _, module, key in named_buffers(model)]
+        named = list(named_buffers(model))
+        self._names = [name for name, _, _ in named]
+        self._slots = [(module._buffers, key) for _, module, key in named]
         self._originals: list[Tensor | None] = []
+        # By name, the buffers that have a copy.
+        self._copied: dict[str, Tensor] = {}
         self._live: list[Tensor] = []
         self._copies: list[Tensor] = []
 
     def current(self) -> list[Tensor | None]:
         return [buffers.get(key) for buffers, key in self._slots]
+
+    def remembered(self) -> dict[str, Tensor | None]:
+        """By name, each buffer's copy, or the buffer itself if it could not be copied."""
+        originals = dict(zip(self._names, self._originals, strict=False))
+        return originals | dict(zip(self._copied, self._copies, strict=True))
 
     @torch.no_grad()
     def save(self) -> None:
@@ -79,7 +88,9 @@ class Buffers:
             return
         # BatchNorm's kernels leave the version counter alone, so every buffer is copied each time.
         self._originals = self.current()
-        self._live = [local_part(each) for each in self._originals if _has_values(each)]
+        named = zip(self._names, self._originals, strict=True)
+        self._copied = {name: each for name, each in named if _has_values(each)}
+        self._live = [local_part(each) for each in self._copied.values()]
         if list(map(_layout, self._live)) != list(map(_layout, self._copies)):
             self._copies = [each.detach().clone() for each in self._live]
         elif self._live:
@@ -100,8 +111,10 @@ class Buffers:
                 live.copy_(copy)
         for (buffers, key), original in zip(self._slots, self._originals, strict=False):
             now = buffers.get(key)
+            if original is None or now is None or now is original:
+                continue
             # A cache that has grown stays, since its module may have noted the new length.
-            if original is not None and now is not None and _layout(now) == _layout(original):
+            if _layout(now) == _layout(original):
                 buffers[key] = original
 
     @torch.no_grad()
@@ -135,9 +148,9 @@ def _backend(device: torch.device) -> Any:
 
 
 def _has_values(buffer: Tensor | None) -> TypeGuard[Tensor]:
-    return (
-        buffer is not None and buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer)
-    )
+    if buffer is None or nn.parameter.is_lazy(buffer):
+        return False
+    return buffer.layout == torch.strided and not buffer.is_meta
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:

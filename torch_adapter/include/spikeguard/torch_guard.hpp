@@ -93,7 +93,8 @@ class TorchGuard {
   ~TorchGuard();
 
   /// The epoch numbers below `count` that are still to do. It follows resumes and rollbacks, and
-  /// ends after a requested stop. Leaving `batches` early inside it ends that epoch.
+  /// ends after a requested stop. Leaving `batches` early inside it ends that epoch. At its end it
+  /// throws TrainingSpikeException if a checkpoint was refused and no check has followed.
   detail::Epochs epochs(std::int64_t count) { return {*impl_, count}; }
 
   /// Collective. The rest of this epoch's batches, without the excluded ones, from any range or
@@ -134,7 +135,8 @@ class TorchGuard {
   bool begin_batch();
   /// For a loop without `batches`: whether to call `save_checkpoint` before the next draw.
   bool checkpoint_due() const;
-  /// Collective, between batches. False, and nothing is saved, if a weight is not finite.
+  /// Collective, between batches. False, and nothing is saved, if a parameter, a buffer or the
+  /// optimizers' state is not finite.
   bool save_checkpoint();
 
   const Position& position() const;

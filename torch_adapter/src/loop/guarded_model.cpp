@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <sstream>
+#include <unordered_map>
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -10,6 +11,8 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/optim/lbfgs.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
+
+#include "loop/non_finite_state.hpp"
 
 namespace spikeguard {
 namespace {
@@ -205,6 +208,20 @@ void GuardedModel::restore_generators(detail::Moment moment) {
 
 void GuardedModel::on_refusal(const Verdict& verdict) {
   if (keep_evidence) keep_evidence(verdict);
+}
+
+std::vector<detail::NonFiniteTensor> GuardedModel::non_finite_tensors(
+    detail::BufferValues buffers) {
+  NamedTensors named = named_buffers(model);
+  if (buffers == detail::BufferValues::remembered) {
+    std::unordered_map<const void*, at::Tensor> copies;
+    for (const auto& [buffer, copy] : buffers_) copies[buffer.unsafeGetTensorImpl()] = copy;
+    for (auto& [name, buffer] : named) {
+      const auto found = copies.find(buffer.unsafeGetTensorImpl());
+      if (found != copies.end()) buffer = found->second;
+    }
+  }
+  return find_non_finite(model, optimizers, named, state_scanner_);
 }
 
 bool GuardedModel::needs_closure() const { return std::ranges::any_of(optimizers.list, is_lbfgs); }

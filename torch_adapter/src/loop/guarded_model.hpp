@@ -60,6 +60,7 @@ class GuardedModel final : public detail::Adapter {
   void remember_generators(detail::Moment moment) override;
   void restore_generators(detail::Moment moment) override;
   void on_refusal(const Verdict& verdict) override;
+  std::vector<detail::NonFiniteTensor> non_finite_tensors(detail::BufferValues buffers) override;
   void step(double lr_scale, const std::function<double()>& evaluate) override;
   detail::SavedState save() override;
   void load(const detail::SavedState& state) override;
@@ -69,6 +70,7 @@ class GuardedModel final : public detail::Adapter {
   void require_equal_weights();
 
   TorchGradients gradients_;
+  TensorScanner state_scanner_;
   // Their values are in `observed_values_` until they are fetched.
   std::vector<detail::Observation> observations_;
   std::vector<at::Tensor> observed_values_;

@@ -124,6 +124,13 @@ NamedTensors named_parameters(const torch::nn::Module& model, const Optimizers& 
   return named;
 }
 
+std::unordered_set<const void*> optimized_parameters(const Optimizers& optimizers) {
+  std::unordered_set<const void*> optimized;
+  for_each_optimized(optimizers,
+                     [&](const at::Tensor& each) { optimized.insert(each.unsafeGetTensorImpl()); });
+  return optimized;
+}
+
 std::vector<at::Tensor> gradients_of(std::span<const at::Tensor> parameters) {
   std::vector<at::Tensor> gradients;
   gradients.reserve(parameters.size());
@@ -147,9 +154,7 @@ void TorchGradients::refresh() {
   std::size_t count = 0;
   for_each_optimized(optimizers_, [&](const at::Tensor&) { ++count; });
   if (count == listed_) return;
-  std::unordered_set<const void*> optimized;
-  for_each_optimized(optimizers_,
-                     [&](const at::Tensor& each) { optimized.insert(each.unsafeGetTensorImpl()); });
+  const std::unordered_set<const void*> optimized = optimized_parameters(optimizers_);
   groups_ = {};
   for (auto& [name, parameter] : named_parameters(model_, optimizers_)) {
     if (!optimized.contains(parameter.unsafeGetTensorImpl())) continue;
@@ -196,16 +201,6 @@ std::vector<std::pair<std::string, double>> TorchGradients::norms() {
     }
   }
   return norms;
-}
-
-std::optional<std::string> TorchGradients::non_finite_weight() {
-  refresh();
-  for (const Group& each : groups_) {
-    if (const auto first = scanner_.scan(each.parameters).first_non_finite) {
-      return each.names[*first];
-    }
-  }
-  return std::nullopt;
 }
 
 void TorchGradients::zero_non_finite(Placement placement) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "gradients/tensor_scanner.hpp"
@@ -15,6 +16,8 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
 /// The model's parameters, then those that only an optimizer holds. A tied one is there once.
 NamedTensors named_parameters(const torch::nn::Module& model, const Optimizers& optimizers);
+/// The `unsafeGetTensorImpl` of each parameter that an optimizer holds.
+std::unordered_set<const void*> optimized_parameters(const Optimizers& optimizers);
 
 /// The gradients of the optimizers' parameters, as the engine sees them.
 class TorchGradients final : public Gradients {
@@ -34,7 +37,8 @@ class TorchGradients final : public Gradients {
   ScanResult scan(Placement placement) override;
   std::string name(Placement placement, std::size_t tensor) const override;
   std::vector<std::pair<std::string, double>> norms() override;
-  std::optional<std::string> non_finite_weight() override;
+  /// A guarded run asks its adapter instead, for all of the state.
+  std::optional<std::string> non_finite_weight() override { return std::nullopt; }
   void zero_non_finite(Placement placement) override;
   void scale(Placement placement, double factor) override;
   void average() override;

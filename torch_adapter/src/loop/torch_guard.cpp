@@ -57,9 +57,12 @@ TorchGuard::TorchGuard(ModuleRef model, Optimizers optimizers, Communicator& com
 TorchGuard::~TorchGuard() = default;
 
 bool detail::Epochs::next(bool first) {
-  if (!model_->run.next_epoch(first)) return false;
-  epoch_ = model_->engine.position().epoch;
-  return epoch_ < count_;
+  if (model_->run.next_epoch(first)) {
+    epoch_ = model_->engine.position().epoch;
+    if (epoch_ < count_) return true;
+  }
+  model_->run.finish();
+  return false;
 }
 
 bool detail::draw_batch(GuardedModel& model, BatchCursor& cursor, bool first) {

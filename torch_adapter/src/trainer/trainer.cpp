@@ -303,13 +303,8 @@ void TrainingRun::finish() {
     // The run was finished already when it was resumed.
     if (!summary_.val_loss) validate();
   }
-  const bool is_saved = options_.guard.directory.empty() || run_.save_checkpoint();
-  if (!is_saved && options_.guard.enabled) {
-    throw TrainingSpikeException(
-        {.batch = position().batch - 1,
-         .action = Action::raise,
-         .reason = "the last update made the weights non-finite, so they were not saved"});
-  }
+  if (!options_.guard.directory.empty()) run_.save_checkpoint();
+  run_.finish();
   model_.engine.meet();
 }
 

@@ -39,6 +39,20 @@ struct SavedState {
 /// When the random generators were remembered.
 enum class Moment { batch_drawn, pass_begun };
 
+/// A tensor of the training state that holds a NaN or an infinity.
+struct NonFiniteTensor {
+  /// "head.weight" for a trainable parameter; else such as "frozen parameter head.bias", "buffer
+  /// norm.running_var" or "exp_avg_sq of head.weight in the optimizer".
+  std::string name;
+  /// A trainable parameter or optimizer state. A parameter that no optimizer holds is frozen.
+  bool is_optimized = false;
+  /// It holds no NaN and no +inf.
+  bool only_minus_infinity = false;
+};
+
+/// The buffers as they are, or as `restore_buffers` would leave them.
+enum class BufferValues { live, remembered };
+
 /// A model with its optimizers, as the engine sees it. No call decides anything, and none is
 /// collective unless it says so.
 class Adapter {
@@ -67,6 +81,10 @@ class Adapter {
   virtual void restore_generators(Moment moment) = 0;
   /// A batch was refused for its events and undone. The weights are still those that it met.
   virtual void on_refusal(const Verdict& /*verdict*/) {}
+
+  /// Among this rank's trainable parameters, optimizer state, frozen parameters and buffers, in
+  /// that order. A tensor whose values cannot be read is passed over.
+  virtual std::vector<NonFiniteTensor> non_finite_tensors(BufferValues buffers) = 0;
 
   /// Of the first parameter group, for the log.
   virtual std::optional<double> learning_rate() = 0;
@@ -123,6 +141,7 @@ struct RunSettings {
 ///
 ///     start
 ///     while (next_epoch) { begin_loop; while (next_batch) { judge; apply; end_batch } }
+///     finish
 ///
 /// Calls are collective unless they are const or say otherwise. Not thread-safe. The communicator
 /// and the adapter must outlive it.
@@ -146,8 +165,12 @@ class GuardedRun {
   /// Before the first `next_batch` of a loop, which is over the rest of the present epoch.
   void begin_loop();
   /// Saves a checkpoint that is due, and draws until a batch is not excluded. False at the end of
-  /// the epoch, after a rollback into an earlier one, and after a requested stop.
+  /// the epoch, after a rollback into an earlier one, and after a requested stop. Where no
+  /// further loop is known to follow, it calls `finish`.
   bool next_batch(Cursor& cursor);
+  /// Throws TrainingSpikeException if a checkpoint was refused and no check has dealt with that
+  /// since. Local, and the same on every rank.
+  void finish();
   /// Whether a stop was requested and agreed. Only `load_state` takes it back.
   bool stopped() const;
   /// The verdict that ended the present loop; its `stop` is `none` if none did.
@@ -186,8 +209,16 @@ class GuardedRun {
   void sync_log();
 
   bool checkpoint_due() const;
-  /// Between batches. False, and nothing is saved, if a weight is not finite.
+  /// Between batches. False, and nothing is saved, if any rank's state is not finite.
   bool save_checkpoint();
+  /// Before a checkpoint that is not the guard's. Throws TrainingSpikeException if any rank's state
+  /// is not finite. Buffers that only the open batch has spoilt are put back instead.
+  void require_finite_state();
+  /// The first tensor of this rank that would keep a checkpoint from being saved. Local.
+  std::optional<std::string> non_finite_state();
+  /// For a framework that resumes before it makes the guard: these tensors were finite until then,
+  /// so they are not meant to be otherwise. Local.
+  void withdraw_exemptions(const std::vector<std::string>& names);
   /// Goes on from a `Guard::save` that was kept elsewhere. Local.
   void load_state(std::string_view state);
 
