@@ -17,6 +17,7 @@ from ._errors import InputError
 from ._options import RunOptions, engine_options
 from ._torch.communicators import communicator_for
 from ._torch.guarded_model import GuardedModel
+from ._torch.non_finite_state import finite_names
 from ._verdict import Position, Verdict
 
 __all__ = ["GuardMixin"]
@@ -47,10 +48,14 @@ class GuardMixin:
         self._train_call = _TrainCall(self, guard or {})
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._train_call.finite_before_resume = finite_names(self.model)
         # First in line, so that the other callbacks find the step finished.
         self.callback_handler.callbacks.insert(0, self._train_call)
         try:
-            return super().train(*args, **kwargs)  # type: ignore[misc]
+            output = super().train(*args, **kwargs)  # type: ignore[misc]
+            # Not in `on_train_end`, which a pruned trial of a search calls on one rank alone.
+            self._train_call.require_finite_state(on_all_ranks=True)
+            return output
         finally:
             self.callback_handler.callbacks.remove(self._train_call)
             self._train_call.close()
@@ -65,6 +70,12 @@ class GuardMixin:
         loss: Tensor = super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
         call.observe(loss, labels, num_items_in_batch)
         return loss
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        # A checkpoint begins with this call, on all ranks. Any other may be on one rank alone.
+        is_checkpoint = _internal_call and output_dir is not None
+        self._train_call.require_finite_state(on_all_ranks=is_checkpoint)
+        super().save_model(output_dir, _internal_call)  # type: ignore[misc]
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)  # type: ignore[misc]
@@ -81,6 +92,7 @@ class _TrainCall(TrainerCallback):
     def __init__(self, trainer: Any, options: RunOptions) -> None:
         self._trainer, self._options = trainer, options
         self.checkpoint: str | None = None
+        self.finite_before_resume: list[str] = []
         self._guarded: GuardedModel | None = None
         self._step = ExitStack()
         self._judged = False
@@ -162,6 +174,10 @@ class _TrainCall(TrainerCallback):
         if trainer.accelerator.sync_gradients:
             self._carry_out(guarded, guarded.run.check())
 
+    def require_finite_state(self, on_all_ranks: bool) -> None:
+        if self._guarded is not None:
+            self._guarded.require_finite_state(on_all_ranks)
+
     def save(self, folder: Path) -> None:
         guarded = self._guarded
         if guarded is not None:
@@ -187,6 +203,7 @@ class _TrainCall(TrainerCallback):
             files = (_state_file(folder, rank) for rank in (guarded.communicator.rank, 0))
             return next((_engine.read_text(file) for file in files if file.exists()), None)
 
+        guarded.run.withdraw_exemptions(self.finite_before_resume)
         saved = guarded.communicator.together(read)
         if all(guarded.communicator.share(saved is not None)) and saved is not None:
             guarded.load_state(saved)

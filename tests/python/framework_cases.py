@@ -7,9 +7,11 @@ import lightning
 import lightning_toy
 import pytest
 import torch
+import transformers
 import transformers_toy
 from jobs import run_cases
 from lightning.fabric.utilities import spike as theirs
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from toy import LENIENT, assert_same, excluded_in, loss_of, new_data, new_model, refused
@@ -87,6 +89,15 @@ def case_the_callback_under_ddp(job):
     assert_same(list(resumed.parameters()), list(whole.parameters()))
 
 
+def case_the_callback_keeps_one_ranks_nan_out_of_the_checkpoints(job):
+    saving = ModelCheckpoint(job.folder, "{step}", every_n_train_steps=2, save_on_exception=True)
+    with pytest.raises(TrainingSpikeException, match="running_var is not finite on rank 1"):
+        lightning_toy.fit(
+            job.folder, GuardCallback(**LENIENT), lightning_toy.Spoiler(6, rank=1), saving, **DDP
+        )
+    assert [file.name for file in job.folder.glob("*.ckpt")] == ["step=4.ckpt"]
+
+
 def case_the_callback_with_fsdp2(job):
     class Sharded(lightning_toy.Module):
         def configure_model(self):
@@ -114,6 +125,21 @@ def case_the_mixin_under_ddp(job):
     resumed = transformers_toy.train(job.folder, {}, faults, resume=job.folder / "checkpoint-5")
     assert resumed.trained == {5, 7, 8, 10, 11}
     assert_same(resumed.frozen(), whole.frozen())
+
+
+def case_the_mixin_keeps_one_ranks_infinity_out_of_the_checkpoints(job):
+    class SavingAlone(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if job.rank == 0:
+                trainer.save_model(str(job.folder / "alone"))
+
+    saving = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1}
+    trainer = transformers_toy.new_trainer(job.folder, {}, **saving)
+    trainer.add_callback(transformers_toy.Spoiler(5, rank=1))
+    trainer.add_callback(SavingAlone())
+    with pytest.raises(spikeguard.TrainingSpikeException, match="is not finite on rank 1"):
+        trainer.train()
+    assert [folder.name for folder in job.folder.glob("checkpoint-*")] == ["checkpoint-4"]
 
 
 if __name__ == "__main__":

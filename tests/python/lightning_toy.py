@@ -1,8 +1,10 @@
 """The toy regression as a LightningModule."""
 
+import math
+
 import lightning
 import torch
-from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, Checkpoint, ModelCheckpoint
 from torch.utils.data import DataLoader
 from toy import frozen, loss_of, new_data, new_model
 
@@ -28,6 +30,17 @@ class Module(lightning.LightningModule):
 
     def state(self):
         return frozen(self.net, self.optimizer, self.scheduler)
+
+
+class Spoiler(Callback):
+    """Makes a running variance NaN after a step, which no loss in training shows."""
+
+    def __init__(self, step, rank=0):
+        self.place = step, rank
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if (trainer.global_step, trainer.global_rank) == self.place:
+            module.net[1].running_var.fill_(math.nan)
 
 
 def new_trainer(folder, *callbacks, **options):

@@ -1,13 +1,14 @@
 """spikeguard.lightning.GuardCallback inside a real Trainer, in one process."""
 
+import math
 import pickle
 from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
-from lightning_toy import Module, fit, new_trainer, saving
+from lightning_toy import Module, Spoiler, fit, new_trainer, saving
 from torch.utils.data import DataLoader, IterableDataset
 from toy import LENIENT, assert_same, excluded_in, loss_of, new_data, refused
 
@@ -179,3 +180,49 @@ def test_what_cannot_work_is_refused_at_the_start(tmp_path):
     fit(tmp_path, guard(), max_epochs=1)
     with refused("global_batch_size"):
         fit(tmp_path, guard(), accumulate_grad_batches=4)
+
+
+def is_finite(file):
+    weights = torch.load(file, weights_only=False)["state_dict"]
+    return all(each.isfinite().all() for each in weights.values())
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_state_that_is_not_finite_replaces_no_checkpoint(tmp_path, weights_only):
+    how = {"save_last": True, "save_on_exception": True, "save_weights_only": weights_only}
+    rotating = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, **how)
+    with pytest.raises(TrainingSpikeException, match=r"buffer net\.1\.running_var"):
+        fit(tmp_path, guard(), Spoiler(5), rotating, OnExceptionCheckpoint(tmp_path))
+    files = {file.name: is_finite(file) for file in tmp_path.glob("*.ckpt")}
+    assert files == {"step=4.ckpt": True, "last.ckpt": True}
+    assert "on_exception" not in vars(rotating)
+
+
+def test_a_fit_does_not_end_well_with_state_that_is_not_finite(tmp_path):
+    with pytest.raises(TrainingSpikeException, match="step 8"):
+        fit(tmp_path, guard(), Spoiler(8), max_epochs=1)
+
+
+def test_a_save_within_a_batch_with_an_infinite_input_leaves_it_an_ordinary_skip(tmp_path):
+    class Saving(Module):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 4:
+                self.trainer.save_checkpoint(tmp_path / "within.ckpt")
+
+    fit(tmp_path, guard(), module=Saving({(0, 4): "nan-loss"}), max_epochs=1)
+    assert excluded_in(tmp_path / "spikeguard") == [2]
+    assert is_finite(tmp_path / "within.ckpt")
+
+
+def test_a_resume_tells_a_nan_that_was_saved_from_one_that_is_meant(tmp_path):
+    def with_placeholder():
+        module = Module()
+        module.register_buffer("placeholder", torch.tensor(math.nan))
+        return module
+
+    every_step = saving(tmp_path, every_n_train_steps=1)
+    fit(tmp_path, Spoiler(5), every_step, module=with_placeholder(), max_epochs=1)
+    sound = fit(tmp_path, guard(), module=with_placeholder(), ckpt_path=tmp_path / "step=4.ckpt")
+    assert sound.global_step == 24
+    with pytest.raises(TrainingSpikeException, match=r"buffer net\.1\.running_var"):
+        fit(tmp_path, guard(), module=with_placeholder(), ckpt_path=tmp_path / "step=5.ckpt")

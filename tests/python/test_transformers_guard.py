@@ -1,12 +1,13 @@
 """spikeguard.transformers.GuardMixin inside a real Trainer, in one process."""
 
 import csv
+import math
 
 import pytest
 import torch
 from toy import assert_same, excluded_in, refused
 from transformers import Trainer
-from transformers_toy import FAULTS, new_examples, new_trainer, train
+from transformers_toy import FAULTS, Spoiler, new_examples, new_trainer, train
 
 import spikeguard
 from spikeguard.transformers import GuardMixin
@@ -92,3 +93,40 @@ def test_raise_and_refusals(tmp_path):
     trainer.training_step = lambda *arguments: Trainer.training_step(trainer, *arguments)
     with refused("without a verdict"):
         trainer.train()
+
+
+@pytest.mark.parametrize(("strategy", "kept"), [("steps", ["checkpoint-4"]), ("no", [])])
+def test_state_that_is_not_finite_raises_at_the_next_save_or_at_the_end(tmp_path, strategy, kept):
+    saving = {"save_strategy": strategy, "save_steps": 2, "save_total_limit": 1}
+    trainer = new_trainer(tmp_path, {}, max_steps=8, **saving)
+    trainer.add_callback(Spoiler(5))
+    with pytest.raises(spikeguard.TrainingSpikeException, match=r"exp_avg_sq of .*ln_f\.bias"):
+        trainer.train()
+    assert [folder.name for folder in tmp_path.glob("checkpoint-*")] == kept
+
+
+def with_batch_norm(trainer, infinite_at=None):
+    def normalize(module, inputs, output):
+        factor = math.inf if trainer.state.global_step == infinite_at else 1
+        return trainer.model.norm(output * factor)
+
+    trainer.model.norm = torch.nn.BatchNorm1d(8)
+    trainer.model.transformer.wte.register_forward_hook(normalize)
+    return trainer
+
+
+def test_an_infinite_input_to_batch_norm_is_an_ordinary_skip(tmp_path):
+    trainer = new_trainer(tmp_path, {}, max_steps=4, save_strategy="steps", save_steps=1)
+    with_batch_norm(trainer, infinite_at=2).train()
+    assert excluded_in(tmp_path / "spikeguard") == [2]
+    assert len(list(tmp_path.glob("checkpoint-*"))) == 4
+
+
+def test_a_nan_in_a_buffer_of_the_checkpoint_is_found_after_the_resume(tmp_path):
+    unguarded = with_batch_norm(new_trainer(tmp_path, max_steps=2, save_strategy="steps"))
+    unguarded.model.norm.running_var.fill_(math.nan)
+    unguarded.train()
+    resumed = with_batch_norm(new_trainer(tmp_path, {}))
+    with pytest.raises(spikeguard.TrainingSpikeException, match=r"buffer norm\.running_var"):
+        resumed.train(str(tmp_path / "checkpoint-2"))
+    assert resumed.trained == {2}

@@ -4,7 +4,7 @@ import math
 
 import torch
 from toy import LENIENT, frozen
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 from spikeguard.transformers import GuardMixin
 
@@ -28,6 +28,17 @@ class Faulty(Trainer):
 
 class Guarded(GuardMixin, Faulty):
     pass
+
+
+class Spoiler(TrainerCallback):
+    """Makes one of Adam's second moments infinite after a step, which no loss shows."""
+
+    def __init__(self, step, rank=0):
+        self.place = step, rank
+
+    def on_step_end(self, args, state, control, model, optimizer, **_):
+        if (state.global_step, args.process_index) == self.place:
+            optimizer.state[model.transformer.ln_f.bias]["exp_avg_sq"].fill_(math.inf)
 
 
 def new_examples():

@@ -19,3 +19,10 @@ class TrainingSpikeException(spike.TrainingSpikeException, _errors.TrainingSpike
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.batch_idx,), {**vars(self), "args": self.args}
+
+
+def for_lightning(raised: _errors.TrainingSpikeException, batch_idx: int) -> TrainingSpikeException:
+    """The guard's exception, with its words and its verdict."""
+    error = TrainingSpikeException(batch_idx)
+    error.args, error.verdict = raised.args, raised.verdict
+    return error

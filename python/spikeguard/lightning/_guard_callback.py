@@ -12,10 +12,12 @@ from .._options import RunOptions, engine_options
 from .._torch.communicators import communicator_for
 from .._torch.data import data_order_of
 from .._torch.guarded_model import GuardedModel
+from .._torch.non_finite_state import finite_names
 from .._verdict import Position, Verdict
 from ._data import DataPlace
 from ._exception import TrainingSpikeException
 from ._loop import GuardedLoop
+from ._saving import require_finite_state, scan_after_exception, scan_before_saves
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -42,7 +44,13 @@ class GuardCallback(Callback):
         self._ranks: list[dict[str, Any]] = []
         self._guarded: GuardedModel | None = None
         self._place: DataPlace | None = None
+        self._finite_before_resume: list[str] = []
         self._undo = ExitStack()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # No later hook comes before the weights of a checkpoint are loaded.
+        if stage == "fit":
+            self._finite_before_resume = finite_names(pl_module)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not pl_module.automatic_optimization:
@@ -75,9 +83,13 @@ class GuardCallback(Callback):
         )
         self._undo.callback(guarded.close)
         GuardedLoop(trainer, guarded, self._undo, self._keep_verdict)
+        scan_before_saves(trainer, guarded, self._undo)
         self._resume(trainer, guarded, self._place)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # What is saved from here on is saved without the guard.
+        if self._guarded is not None:
+            require_finite_state(trainer, self._guarded)
         self._finish(on_all_ranks=True)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -87,7 +99,10 @@ class GuardCallback(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._finish(on_all_ranks=isinstance(exception, TrainingSpikeException))
+        on_all_ranks = isinstance(exception, TrainingSpikeException)
+        if self._guarded is not None:
+            scan_after_exception(trainer, self._guarded, on_all_ranks)
+        self._finish(on_all_ranks)
 
     def state_dict(self) -> dict[str, Any]:
         ranks = self._ranks if self._guarded is None else [self._own_state()]
@@ -119,6 +134,7 @@ class GuardCallback(Callback):
         progress = trainer.fit_loop.epoch_loop.batch_progress
         if progress.total.ready == 0:
             return
+        guarded.run.withdraw_exemptions(self._finite_before_resume)
         communicator = guarded.communicator
         data: dict[str, Any] = {}
         if self._ranks:

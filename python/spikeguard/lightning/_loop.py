@@ -15,7 +15,7 @@ from .. import _errors
 from .._errors import InputError
 from .._torch.guarded_model import GuardedModel
 from .._verdict import Verdict
-from ._exception import TrainingSpikeException
+from ._exception import for_lightning
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -90,9 +90,7 @@ class GuardedLoop:
             verdict = self._guarded.run.check()
         except _errors.TrainingSpikeException as raised:
             self._on_verdict(raised.verdict)
-            error = TrainingSpikeException(batch_idx)
-            error.args, error.verdict = raised.args, raised.verdict
-            raise error from None
+            raise for_lightning(raised, batch_idx) from None
         self._on_verdict(verdict)
         self._applied = verdict.applied
         if verdict.applied:
