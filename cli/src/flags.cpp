@@ -65,8 +65,8 @@ void GuardFlags::add_to(CLI::App& app, bool with_searched) {
   add("--atol", atol, "X", "A loss spike must also be this far from the expected value");
   add("--rtol", rtol, "X", "A loss spike must also be this share of the expected value away");
   add("--on-spike", on_spike, "ACTION",
-      "For a loss spike or a non-finite gradient: observe, skip (default), zero, rollback, raise. "
-      "Gradient spikes are still clipped, and a lasting rise of the loss still rolls back");
+      "For every loss spike or non-finite gradient: observe, skip, zero, rollback, raise. The "
+      "default skips, but trains on spikes that are slight or keep coming back");
 }
 
 GuardOptions GuardFlags::options(const std::vector<std::string>& signals) const {

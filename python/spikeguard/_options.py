@@ -74,6 +74,7 @@ class RunOptions(Options, total=False):
     excluded: PathLike | None
     data_order: DataOrder
     enabled: bool
+    watch: bool
     tensorboard: bool
 
 

@@ -43,7 +43,7 @@ class Event:
     transient: bool
     """It did not come back when the batch was run again."""
     remedy: str
-    """The option that would have changed the outcome."""
+    """What to do next; empty where nothing is needed."""
     message: str
 
     def __str__(self) -> str:

@@ -47,6 +47,10 @@ class GuardMixin:
         self.verdict: Verdict | None = None
         self._train_call = _TrainCall(self, guard or {})
 
+    def announce_change(self) -> None:
+        """Says that the loss changes on purpose with the next verdict, as `Guard`'s does."""
+        self._train_call.change_is_announced = True
+
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._train_call.finite_before_resume = finite_names(self.model)
         # First in line, so that the other callbacks find the step finished.
@@ -93,6 +97,7 @@ class _TrainCall(TrainerCallback):
         self._trainer, self._options = trainer, options
         self.checkpoint: str | None = None
         self.finite_before_resume: list[str] = []
+        self.change_is_announced = False
         self._guarded: GuardedModel | None = None
         self._step = ExitStack()
         self._judged = False
@@ -172,6 +177,9 @@ class _TrainCall(TrainerCallback):
         else:
             guarded.observe("loss", loss * trainer.current_gradient_accumulation_steps)
         if trainer.accelerator.sync_gradients:
+            if self.change_is_announced:
+                guarded.run.announce_change()
+                self.change_is_announced = False
             self._carry_out(guarded, guarded.run.check())
 
     def require_finite_state(self, on_all_ranks: bool) -> None:

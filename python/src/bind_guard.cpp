@@ -295,6 +295,7 @@ void bind_guard(nb::module_& module) {
              return nb::make_tuple(at.batch, at.step, at.epoch, at.batch_in_epoch);
            })
       .def("end_epoch", [](PythonRun& self) { self.guard().end_epoch(); })
+      .def("announce_change", [](PythonRun& self) { self.guard().announce_change(); })
       .def("request_stop", [](PythonRun& self) { self.guard().request_stop(); })
       .def("fail", [](PythonRun& self, std::string_view message) { self.guard().fail(message); })
       .def("leave", [](PythonRun& self) { self.guard().leave(); });

@@ -155,7 +155,7 @@ class Run {
   at::Tensor forward_backward(const at::Tensor& rows, std::int64_t batch, const json& fault) {
     const bool is_struck = fault == "nan" || (fault == "transient" && struck_.insert(batch).second);
     at::Tensor loss = net_.loss(is_struck ? rows * nan64 : rows, spec_["dropout"]);
-    if (fault == "spike") loss = loss + 100;
+    if (fault == "spike" || fault == "announce") loss = loss + 100;
     if (fault == "nan_grad") loss = loss + (net_.weight.sum() * 0).sqrt();
     (loss * scale_).backward();
     if (spec_["half_gradient"] != 0) {
@@ -172,6 +172,7 @@ class Run {
     if (fault == "block_log" && job_.rank() == 0) std::filesystem::create_directory(log);
     if (fault == "free_log" && job_.rank() == 0) std::filesystem::remove(log);
     if (own_fault == "stop") guard.engine().request_stop();
+    if (own_fault == "announce") guard.announce_change();
 
     const std::function pass = [&] { return forward_backward(rows, batch, own_fault); };
     Verdict verdict;

@@ -143,7 +143,7 @@ class Run(logging.Handler):
         is_struck = fault == "nan" or (fault == "transient" and batch not in self.struck)
         self.struck.add(batch)
         loss = self.net(rows * math.nan if is_struck else rows, self.spec["dropout"])
-        if fault == "spike":
+        if fault in ("spike", "announce"):
             loss = loss + 100
         if fault == "nan_grad":
             loss = loss + (self.net.weight.sum() * 0).sqrt()
@@ -163,6 +163,8 @@ class Run(logging.Handler):
             log.rmdir()
         if own_fault == "stop":
             guard.request_stop()
+        if own_fault == "announce":
+            guard.announce_change()
 
         def run_pass():
             return self.forward_backward(rows, batch, own_fault)

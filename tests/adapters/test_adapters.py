@@ -35,6 +35,11 @@ SKIPS = {12: "nan", 15: "spike", 21: "nan_grad"}
 ROLLBACK = {"on_spike": "rollback", "rollback": {"lookback": 3, "lr_scale": 0.5, "lr_batches": 4}}
 LBFGS = {"optimizer": "lbfgs", "dropout": 0}
 SAVING = {"checkpoint_every": 5}
+FINITE = dict.fromkeys([12, *range(18, 30)], "spike")
+GIVING_UP = SAVING | {
+    "faults": dict.fromkeys(range(8, 30), "nan"),
+    "options": {"budget": {"in_a_row": 3}},
+}
 
 # Three epochs of ten batches. A fault strikes the last rank. A run with a `folder` is a restart.
 RUNS = {
@@ -72,6 +77,7 @@ RUNS = {
     },
     "bad_update": {"faults": {16: "bad_update"}, "checkpoint_every": 5},
     "nan_buffer": SAVING | {"faults": {14: "nan_buffer"}},
+    "nan_buffer_found_late": SAVING | {"faults": {11: "nan_buffer"}},
     "nan_frozen": SAVING | {"faults": {14: "nan_frozen"}},
     "adam_inf_moment": SAVING | {"faults": {14: "inf_moment"}, "optimizer": "adam"},
     "lbfgs_nan_history": LBFGS | {"faults": {14: "nan_history", 15: "nan"}, "call": "function"},
@@ -83,6 +89,17 @@ RUNS = {
     "meant_infinities": SAVING | {"faults": SKIPS | {3: "minus_infinity"}, "oddities": True},
     "loaded_placeholder": SAVING | {"faults": SKIPS, "loads_placeholder": True},
     "loaded_without_batches": {"faults": SKIPS, "loads_placeholder": True, "loop": "bare"},
+    "gave_up": GIVING_UP,
+    "unguarded": {
+        "faults": FINITE,
+        "options": {"loss": {"warmup": 99}, "grad_norm": {"warmup": 99}},
+    },
+    "watched": SAVING | {"faults": FINITE, "options": {"watch": True}},
+    "watched_to_the_end": SAVING
+    | {"faults": SKIPS, "options": {"watch": True}, "call": "function"},
+    "watched_overflow": {"faults": {12: "nan_grad"}, "options": {"watch": True}, "call": "scaler"},
+    "announced": SAVING | {"faults": dict.fromkeys(range(16, 30), "spike") | {15: "announce"}},
+    "requeued": {"folder": "gave_up", **GIVING_UP},
     "stop": {"faults": {13: "stop"}, "checkpoint_every": 100},
     "after_stop": {"folder": "stop", "checkpoint_every": 100},
     "stop_in_range": {"faults": {13: "stop"}, "loop": "range"},
@@ -289,6 +306,36 @@ def test_infinities_that_are_meant_change_nothing(each):
         assert (each.refused(name), each.state_events(name)) == (list(SKIPS), [])
         assert "no checkpoint" not in each.told(name)
     assert each.ends("meant_infinities") == each.ends("skips")
+
+
+def test_state_that_is_not_finite_costs_only_the_batch_that_spoilt_it(each):
+    (line,) = each.record("nan_buffer")[1:]
+    assert (line["first"], line["last"]) == (14, 14)
+    assert [(line["first"], line["last"]) for line in each.record("nan_buffer_found_late")[1:]] == [
+        (14, 14),
+        (11, 11),
+    ]
+    assert [row["batch"] for row in each.rows("nan_buffer_found_late") if not row["step"]] == ["11"]
+
+
+def test_watching_reports_and_changes_nothing(each):
+    assert each.ends("watched") == each.ends("unguarded")
+    assert each.ends("watched_overflow") == each.ends("overflow")
+    assert "batch 12: loss spiked" in each.told("watched")
+    assert "would roll back" in each.told("watched")
+    for name in ("watched", "watched_to_the_end"):
+        assert (each[name]["error"], each.refused(name), each.record(name)[1:]) == (None, [], [])
+    assert each["watched_to_the_end"]["weights"] == 4 * [None]
+
+
+def test_a_change_that_one_rank_announces_is_trained_on_in_silence(each):
+    assert (each["announced"]["told"], each["announced"]["position"]) == ([], [30, 30, 3, 0])
+
+
+def test_a_requeued_run_gives_up_at_the_same_batch(each):
+    for name in ("gave_up", "requeued"):
+        assert (each[name]["error"], each[name]["position"][0]) == ("TrainingSpikeException", 12)
+    assert [line["batch"] for line in each.record("requeued")[1:]] == [8, 9, 10]
 
 
 def test_a_stop_holds_for_later_loops_and_the_restart_is_exact(each):

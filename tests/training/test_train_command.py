@@ -59,6 +59,25 @@ def test_the_guard_is_invisible_on_a_healthy_run_and_after_a_transient_fault(tra
     assert summary(tmp_path / "run")["largest_activation"]["value"] > 0
 
 
+@pytest.mark.parametrize(("ranks", "seed"), [(1, 1), (2, 0), (4, 2)])
+def test_the_default_model_trains_as_it_does_unguarded(mpirun, tmp_path, ranks, seed):
+    for out, *flags in (["guarded"], ["plain", "--no-guard"]):
+        command = ["spikeguard-train", "--out", out, "--steps", 150, "--seed", seed, *flags]
+        result = mpirun(ranks, *command, cwd=tmp_path)
+        assert (result.returncode, "hardware" in result.stderr) == (0, False), result.stderr
+    assert summary(tmp_path / "guarded") == summary(tmp_path / "plain")
+
+
+def test_watching_reports_the_drills_and_trains_as_if_unguarded(train, tmp_path):
+    flags = ["--steps", 80, "--inject", "garbage@55:1", "--inject", "bad-update@65"]
+    train(*flags, "--no-guard", out="plain")
+    told = train(*flags, "--watch").stderr
+    assert "batch 55: loss spiked" in told
+    assert "would roll back" in told
+    assert lines(tmp_path / "run") == []
+    assert summary(tmp_path / "run") == summary(tmp_path / "plain")
+
+
 def test_a_nan_is_traced_and_reproduced_on_one_process(train, tmp_path):
     drills = ["--inject", "nan-loss@5:1", "--inject", "nan-grad@9:0"]
     train("--steps", 10, "--accumulation", 2, "--save-evidence", *drills)

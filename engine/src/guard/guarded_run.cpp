@@ -41,7 +41,7 @@ struct GuardedRun::State {
   void settle_exemptions();
   void raise_for_state(const std::string& fault) const;
   // Whether state that is not finite may end the run.
-  bool may_intervene() const { return guard.options().enabled; }
+  bool may_intervene() const { return guard.options().enabled && !guard.options().watch; }
 
   Communicator& communicator;
   Adapter& adapter;

@@ -186,6 +186,13 @@ class Guard:
         self._close_batch()
         return self._guarded.run.step(run_pass)
 
+    def announce_change(self) -> None:
+        """Says that the loss changes on purpose with the next verdict. One rank's call is enough.
+
+        The guard then learns the new level afresh, and does not take it for damage.
+        """
+        self._guarded.run.announce_change()
+
     def request_stop(self) -> None:
         """Ends `batches` on all ranks after the next verdict. Safe in a signal handler."""
         self._guarded.run.request_stop()

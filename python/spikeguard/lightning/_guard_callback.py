@@ -45,7 +45,14 @@ class GuardCallback(Callback):
         self._guarded: GuardedModel | None = None
         self._place: DataPlace | None = None
         self._finite_before_resume: list[str] = []
+        self._change_is_announced = False
         self._undo = ExitStack()
+
+    def announce_change(self) -> None:
+        """Says that the loss changes on purpose with the next verdict, as `Guard`'s does."""
+        self._change_is_announced = self._guarded is None
+        if self._guarded is not None:
+            self._guarded.run.announce_change()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # No later hook comes before the weights of a checkpoint are loaded.
@@ -85,6 +92,8 @@ class GuardCallback(Callback):
         GuardedLoop(trainer, guarded, self._undo, self._keep_verdict)
         scan_before_saves(trainer, guarded, self._undo)
         self._resume(trainer, guarded, self._place)
+        if self._change_is_announced:
+            self.announce_change()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # What is saved from here on is saved without the guard.

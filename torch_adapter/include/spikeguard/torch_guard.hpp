@@ -123,6 +123,9 @@ class TorchGuard {
   /// Adds one micro-batch's loss, or a signal named in the options. Does not wait for the GPU.
   void observe(const at::Tensor& loss, double weight = 1);
   void observe(std::string_view signal, const at::Tensor& value, double weight = 1);
+  /// Says that the loss changes on purpose with the next verdict, so that its new level is learnt
+  /// afresh and not taken for damage. It is enough on one rank.
+  void announce_change();
   /// Collective, and waits for the GPU. If the verdict is `applied`, the gradients are unscaled,
   /// averaged and clipped. If not, or if it throws, they are zeroed, buffers and random generators
   /// are as when the batch was drawn, and a rollback has been carried out.

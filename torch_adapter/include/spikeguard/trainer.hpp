@@ -81,6 +81,8 @@ struct Loss {
   std::optional<double> weight;
   /// Further values, each named in the guard's option `signals`.
   std::map<std::string, at::Tensor> signals;
+  /// The loss changes on purpose with this batch; see `TorchGuard::announce_change`.
+  bool announces_change = false;
 };
 
 /// Gets a micro-batch that is on the model's device. It may be called again for the same one.

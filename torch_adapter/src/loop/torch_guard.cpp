@@ -100,6 +100,8 @@ void TorchGuard::observe(std::string_view signal, const at::Tensor& value, doubl
   impl_->observe(signal, value, weight);
 }
 
+void TorchGuard::announce_change() { impl_->engine.announce_change(); }
+
 Verdict TorchGuard::check(std::optional<LossScale> loss_scale) { return impl_->check(loss_scale); }
 
 void TorchGuard::apply(const Verdict& verdict) { impl_->run.apply(verdict); }

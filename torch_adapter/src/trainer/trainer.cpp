@@ -227,6 +227,7 @@ void TrainingRun::pass(DetectAnomaly* probe) {
       backward(loss, cursor_.batch.size());
       const double weight = loss.weight.value_or(0);
       model_.observe("loss", loss.value, weight);
+      if (loss.announces_change) model_.engine.announce_change();
       for (const auto& [name, value] : loss.signals) model_.observe(name, value, weight);
     }
   } catch (const AnomalyError&) {
