@@ -4,13 +4,23 @@ import random
 from pathlib import Path
 
 import pytest
-from cli_support import curve, json_of, prose, refusal, spikeguard, write_log
+from cli_support import (
+    curve,
+    json_of,
+    prose,
+    refusal,
+    skip_line,
+    spikeguard,
+    write_exclusions,
+    write_log,
+)
 
 FEW = ["--windows", "64,256", "--thresholds", "2,2.5,3,3.5,4,5,6,8,12,20,40"]
 
 
 def flagged_rows(log):
-    found = json_of("replay", log, "--config", "spikeguard.json")["events"]
+    # By default, bumps that keep coming back would be taken for data.
+    found = json_of("replay", log, "--config", "spikeguard.json", "--on-spike", "skip")["events"]
     return {event["row"] for event in found}
 
 
@@ -152,3 +162,23 @@ def test_the_result_does_not_depend_on_the_threads():
     one, many = (spikeguard("tune", "log.csv", "--json", "--threads", n) for n in (1, 5))
     assert one.stdout == many.stdout
     assert "245 of 245 settings" in many.stderr
+
+
+def test_hard_batches_that_a_run_skipped_are_no_faults_and_no_reason_to_raise_the_threshold():
+    hard = dict.fromkeys(range(59, 8000, 20), 6)
+    Path("run").mkdir()
+    log = Path("run/metrics.csv")
+    rows = enumerate(curve(8000, hard | {4000: 900}))
+    log.write_text(
+        "batch,step,loss,events,spikeguard_format\n"
+        + "".join(f"{batch},,{loss},,{1 if batch == 0 else ''}\n" for batch, loss in rows)
+    )
+    lines = [skip_line(batch) for batch in sorted([*hard, 4000])]
+    write_exclusions("run/excluded_batches.jsonl", *lines)
+    tuning = json_of("tune", "run", *FEW)
+    assert [each["first_step"] for each in tuning["bad"]] == [4000]
+    assert loss_of(tuning)["chosen"]["threshold"] <= 6
+
+    strict = json_of("tune", "run", *FEW, "--on-spike", "skip")
+    assert [each["first_step"] for each in strict["bad"]] == [4000]
+    assert loss_of(strict)["before"]["fitted_alarms"] > 200

@@ -200,6 +200,16 @@ BOOST_AUTO_TEST_CASE(switched_off_it_still_averages_and_clips) {
   });
 }
 
+BOOST_AUTO_TEST_CASE(switched_off_it_still_drops_a_scalers_overflow) {
+  run_ranks(2, [](Communicator& communicator) {
+    Guard guard(communicator, quietly({.enabled = false}));
+    PlainGradients gradients(communicator, {{communicator.rank() == 1 ? infinity : 1}});
+    guard.observe(2);
+    const Verdict verdict = guard.check({.gradients = &gradients, .scaler_can_back_off = true});
+    BOOST_TEST((verdict.overflow && !verdict.applied && verdict.events.empty()));
+  });
+}
+
 BOOST_AUTO_TEST_CASE(an_action_that_does_not_fit_is_refused_by_name) {
   SingleProcess alone;
   const std::vector<std::pair<GuardOptions, std::string>> cases{

@@ -226,3 +226,24 @@ def test_a_resume_tells_a_nan_that_was_saved_from_one_that_is_meant(tmp_path):
     assert sound.global_step == 24
     with pytest.raises(TrainingSpikeException, match=r"buffer net\.1\.running_var"):
         fit(tmp_path, guard(), module=with_placeholder(), ckpt_path=tmp_path / "step=5.ckpt")
+
+
+def test_watching_reports_a_spike_and_trains_as_if_unguarded(tmp_path, caplog):
+    faults = {(1, 11): "spike"}
+    watched = fit(tmp_path, guard(watch=True), faults=faults)
+    assert_same(watched.state(), fit(tmp_path, faults=faults).state())
+    assert "batch 13: loss spiked" in caplog.text
+    assert excluded_in(tmp_path / "spikeguard") == []
+
+
+def test_a_change_that_is_announced_is_trained_on(tmp_path):
+    callback = guard()
+
+    class Announcing(Module):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 2:
+                callback.announce_change()
+
+    faults = {(2, index): "spike" for index in range(16)}
+    assert fit(tmp_path, callback, module=Announcing(faults)).global_step == 24
+    assert fit(tmp_path / "unannounced", guard(), faults=faults).global_step == 16

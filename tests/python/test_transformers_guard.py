@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from toy import assert_same, excluded_in, refused
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 from transformers_toy import FAULTS, Spoiler, new_examples, new_trainer, train
 
 import spikeguard
@@ -130,3 +130,23 @@ def test_a_nan_in_a_buffer_of_the_checkpoint_is_found_after_the_resume(tmp_path)
     with pytest.raises(spikeguard.TrainingSpikeException, match=r"buffer norm\.running_var"):
         resumed.train(str(tmp_path / "checkpoint-2"))
     assert resumed.trained == {2}
+
+
+def test_watching_reports_a_spike_and_trains_as_if_unguarded(tmp_path, caplog):
+    watched = train(tmp_path, {"watch": True}, {13: 100})
+    assert_same(watched.frozen(), train(tmp_path, None, {13: 100}).frozen())
+    assert "batch 13: loss spiked" in caplog.text
+    assert excluded_in(tmp_path / "spikeguard") == []
+
+
+def test_a_change_that_is_announced_is_trained_on(tmp_path):
+    trainer = new_trainer(tmp_path, {}, dict.fromkeys(range(13, 24), 1e4))
+
+    class Announcer(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 13:
+                trainer.announce_change()
+
+    trainer.add_callback(Announcer())
+    trainer.train()
+    assert (trainer.lr_scheduler.last_epoch, excluded_in(tmp_path / "spikeguard")) == (24, [])

@@ -231,4 +231,13 @@ BOOST_FIXTURE_TEST_CASE(bad_options_are_refused_on_every_rank_by_name, Run) {
   BOOST_TEST(throws_saying<InputError>("val_check_interval is 5", [&] { go(); }));
 }
 
+BOOST_FIXTURE_TEST_CASE(a_loss_can_announce_its_own_change, Run) {
+  change = [](Loss& loss, int number) {
+    if (number >= 1000) loss.value = loss.value + 1e4;
+    loss.announces_change = number == 1000;
+  };
+  go();
+  BOOST_TEST((summary.position.batch == 20 && summary.position.step == 20));
+}
+
 BOOST_AUTO_TEST_SUITE_END()

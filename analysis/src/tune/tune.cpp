@@ -19,6 +19,8 @@ namespace {
 
 constexpr std::size_t fewest_steps = 10;
 
+using Steps = std::set<std::int64_t>;
+
 void check_request(std::span<const Series> logs, const TuneRequest& request) {
   const auto require = [](bool holds, std::string_view name, auto value, std::string_view rule) {
     if (!holds) throw InputError(fmt::format("{} is {}, but must be {}", name, value, rule));
@@ -69,7 +71,7 @@ void lay_out_settings(SignalTuning& signal, const TuneRequest& request,
 // and tuning it away would switch the guard off. The longer the log, the farther it has to be; and
 // healthy gradient norms reach any height, given time.
 void presume_faults(std::span<const Series> logs, std::span<const Replay> before,
-                    KnownFaults& faults, Tuning& tuning) {
+                    std::span<const Steps> hard, KnownFaults& faults, Tuning& tuning) {
   const bool is_short = tuning.rows < 1000;
   const std::size_t most_presumed = 2 + (tuning.rows / 1000);
   const auto is_plain = [&](const Event& event) {
@@ -82,7 +84,8 @@ void presume_faults(std::span<const Series> logs, std::span<const Replay> before
       const auto events =
           std::span(replayed.events).subspan(incident.first, incident.last - incident.first + 1);
       if (std::ranges::any_of(events, [&](const LoggedEvent& logged) {
-            return faults.is_healthy(log, logged.row) && is_plain(logged.event);
+            return faults.is_healthy(log, logged.row) && is_plain(logged.event) &&
+                   !hard[log].contains(logged.event.batch);
           })) {
         plain.push_back({log, replayed.steps_of(incident)});
       }
@@ -99,7 +102,7 @@ void presume_faults(std::span<const Series> logs, std::span<const Replay> before
 
 // The steps of a log whose values the default policy takes for hard data, and those flagged before
 // it knew that: their loss is no more than a few times the highest of the others.
-std::set<std::int64_t> hard_steps(const Series& log, const GuardOptions& options) {
+Steps hard_steps(const Series& log, const GuardOptions& options) {
   GuardOptions by_default = options;
   for (const SignalSeries& signal : log.signals) {
     signal_options(by_default, signal.name).on_spike.reset();
@@ -108,7 +111,7 @@ std::set<std::int64_t> hard_steps(const Series& log, const GuardOptions& options
   const auto size_at = [&](std::size_t row) {
     return std::abs(log.signals.front().values[row].value_or(0));
   };
-  std::set<std::int64_t> steps;
+  Steps steps;
   double highest = 0;
   for (const std::size_t row : replayed.recurring_rows) {
     steps.insert(log.steps[row]);
@@ -123,9 +126,7 @@ std::set<std::int64_t> hard_steps(const Series& log, const GuardOptions& options
 // Hard data is no fault, even if a run skipped it. It is a false alarm only for a user whose
 // `on_spike` acts on every spike.
 void add_known_steps(std::span<const Series> logs, const TuneRequest& request,
-                     KnownFaults& faults) {
-  std::vector<std::set<std::int64_t>> hard;
-  for (const Series& log : logs) hard.push_back(hard_steps(log, request.options));
+                     std::span<const Steps> hard, KnownFaults& faults) {
   for (const BadSteps& bad : request.bad) {
     const bool was_skipped = bad.source == BadSteps::Source::skipped && bad.log;
     if (was_skipped && hard[*bad.log].contains(bad.steps.first)) continue;
@@ -277,16 +278,18 @@ Tuning tune(std::span<const Series> logs, const TuneRequest& request) {
   check_request(logs, request);
   Tuning tuning{.options = request.options};
   std::vector<Replay> before;
+  std::vector<Steps> hard;
   for (const Series& log : logs) {
     before.push_back(replay(log, request.options));
+    hard.push_back(hard_steps(log, request.options));
     tuning.rows += log.rows();
     tuning.ranks = std::max(tuning.ranks, log.ranks());
   }
   tuning.ranks = request.ranks.value_or(tuning.ranks);
 
   KnownFaults faults(logs);
-  add_known_steps(logs, request, faults);
-  if (request.max_alarms > 0) presume_faults(logs, before, faults, tuning);
+  add_known_steps(logs, request, hard, faults);
+  if (request.max_alarms > 0) presume_faults(logs, before, hard, faults, tuning);
   tuning.bad = faults.faults();
 
   const std::vector<Trial> trials = prepare_trials(logs, faults, tuning);

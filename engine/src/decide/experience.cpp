@@ -262,7 +262,9 @@ void Experience::learn_mean(const MeanScore& mean, double value) {
   const bool is_gross_value = mean.grade == Grade::gross;
   const double size = std::max(excess(value), 0.0);
   if (mean.judgement.event == EventKind::spike || is_gross_value) {
-    if (in_row_ == 0 && !is_gross_value) spikes_.note({clock_, size}, told);
+    // A threshold below the default also flags plain noise, which is no kind of data.
+    const bool stands_out = told || mean.judgement.score > DetectorOptions{}.threshold;
+    if (in_row_ == 0 && !is_gross_value && stands_out) spikes_.note({clock_, size}, told);
     row_low_ = in_row_ == 0 ? size : std::min(row_low_, size);
     row_high_ = in_row_ == 0 ? size : std::max(row_high_, size);
     row_was_a_level_ = row_was_a_level_ || mean.judgement.event == EventKind::level_shift;

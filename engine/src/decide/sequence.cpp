@@ -184,10 +184,11 @@ void Sequence::refuse(Job& job, const Position& position, const Verdict& verdict
   }
   // Excluding this batch would not help, and would let each restart run further into the trouble.
   const Exclusions& exclusions = job.history().exclusions;
-  const bool gave_up =
-      verdict.action == Action::raise && !verdict.reason.empty() &&
-      (exclusions.last_rollback() != nullptr || policy_.is_over_budget(position.batch));
-  if (gave_up || !batch_is_to_blame || cause.signal == weights_name) return;
+  const bool gave_up = verdict.action == Action::raise && !verdict.reason.empty();
+  if (!batch_is_to_blame || cause.signal == weights_name) return;
+  if (gave_up && policy_.is_over_budget(position.batch))
+    return learn_refused(job.detectors(), skip);
+  if (gave_up && exclusions.last_rollback() != nullptr) return;
 
   std::vector<ExclusionLine> lines{skip};
   if (cause.action == Action::raise) {

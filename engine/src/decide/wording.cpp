@@ -116,6 +116,7 @@ std::string advice_on_level(const Trouble& trouble, const History& history) {
   if (trouble.grade == Grade::gross) {
     return fmt::format("check the data since batch {}; {}", event.since_batch, if_planned);
   }
+  if (event.action == Action::rollback) return std::string(if_planned);
   if (trouble.is_planned) return "announce_change spares such a change the rollback";
   if (event.action == Action::observe && event.signal == loss_name &&
       trouble.grade == Grade::unusual && history.restore_points.empty()) {
@@ -135,7 +136,7 @@ std::string advice_on(const Trouble& trouble, const History& history) {
     return "this keeps coming back, so it is taken for part of the run and not reported again";
   }
   if (event.signal == weights_name) {
-    if (event.action == Action::rollback) return {};
+    if (event.action == Action::rollback) return "if it comes back, check the rate and precision";
     return "check the learning rate and the precision, and start again from a checkpoint";
   }
   if (trouble.grade == Grade::ruin && event.action != Action::rollback) {
@@ -143,7 +144,7 @@ std::string advice_on(const Trouble& trouble, const History& history) {
   }
   if (event.kind == EventKind::level_shift) return advice_on_level(trouble, history);
   if (event.kind == EventKind::drift) {
-    if (event.signal != loss_name || event.action == Action::rollback) return {};
+    if (event.signal != loss_name && event.action == Action::observe) return {};
     return "if that is not planned and goes on, lower the learning rate";
   }
   if (event.action == Action::observe) return {};
@@ -181,9 +182,11 @@ std::string describe(const Event& event) {
 
 std::string describe(const Verdict& verdict, bool watched) {
   const Event& cause = detail::deciding_event(verdict);
-  std::string text = event_and_place(cause);
+  // A gradient that was mended matters less to the user than the loss that came with it.
+  const Event& first = verdict.applied ? verdict.events.front() : cause;
+  std::string text = event_and_place(first);
   for (const Event& event : verdict.events) {
-    if (&event == &cause) continue;
+    if (&event == &first) continue;
     text += "; also, " + what_happened(event);
     if (event.kind == EventKind::non_finite && !event.parameters.empty()) {
       text += ", first in " + printable(event.parameters);

@@ -40,17 +40,17 @@ std::optional<ScanResult>& GradientCheck::scan_of(Placement placement) {
   return scans_[static_cast<std::size_t>(placement)];
 }
 
-void GradientCheck::measure(RankDetectors& detectors, StepSums& sums) {
+void GradientCheck::measure(RankDetectors& detectors, StepSums& sums, bool has_scaler) {
   if (gradients_ == nullptr) return;
   for (const Placement placement : all_placements) {
     const bool is_local = placement == Placement::local;
-    const bool needed = options_.enabled || (options_.max_grad_norm && !is_local);
+    const bool needed = options_.enabled || has_scaler || (options_.max_grad_norm && !is_local);
     if (!needed || !gradients_->has(placement)) continue;
     ScanResult& scan = scan_of(placement).emplace(gradients_->scan(placement));
 
     if (is_local && detectors.is_weightless(loss_signal)) {
       // A mean over no labels is 0/0, which must not reach the average.
-      if (scan.non_finite > 0 && !options_.watch) gradients_->zero_non_finite(placement);
+      if (scan.non_finite > 0 && intervenes()) gradients_->zero_non_finite(placement);
       scan = {.norm = scan.norm};
     } else if (scan.non_finite > 0) {
       detectors.observe(grad_norm_signal, std::numeric_limits<double>::quiet_NaN(), 1);
@@ -135,7 +135,7 @@ std::optional<std::string> GradientCheck::prepare(Verdict& verdict, const RankDe
     if (stale && (options_.enabled || options_.max_grad_norm)) {
       scan = gradients_->scan(Placement::local);
     }
-    if (scan && scan->first_non_finite && options_.enabled && !options_.watch) {
+    if (scan && scan->first_non_finite && intervenes()) {
       return gradients_->name(Placement::local, *scan->first_non_finite);
     }
     if (scan) norm = std::hypot(norm.value_or(0), scan->norm);

@@ -16,7 +16,7 @@ class GradientCheck {
       : gradients_(gradients), options_(options), ranks_(ranks) {}
 
   /// Before the all-reduce: scans, and hands the norms on.
-  void measure(RankDetectors& detectors, StepSums& sums);
+  void measure(RankDetectors& detectors, StepSums& sums, bool has_scaler);
   std::optional<std::string> non_finite_weight();
   /// Adds the names of parameters; `spike` asks for those that hold most of the norm.
   void add_names(RankReport& report, bool spike);
@@ -27,6 +27,7 @@ class GradientCheck {
                                      const StepSums& sums);
 
  private:
+  bool intervenes() const { return options_.enabled && !options_.watch; }
   std::optional<ScanResult>& scan_of(Placement placement);
   void scale(Placement placement, double factor);
   double clip_spike(const RankDetectors& detectors, bool any_averaged);

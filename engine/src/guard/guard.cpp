@@ -89,9 +89,9 @@ class Guard::Impl final : public Job {
  private:
   std::span<RankDetectors> detectors() override { return {&own, 1}; }
   History history() const override { return {exclusions(), restore_points}; }
-  bool only_watches() const override { return options.watch; }
+  bool only_watches() const override { return options.watch || !options.enabled; }
   std::optional<std::string> prepare_gradients(Verdict& verdict) override {
-    if (options.watch) return std::nullopt;
+    if (only_watches()) return std::nullopt;
     return gradients_->prepare(verdict, own, exchange.sums());
   }
   void record(std::span<const ExclusionLine> lines) override { record_.append(lines); }
@@ -121,7 +121,7 @@ Verdict Guard::Impl::check(const Attempt& attempt) {
   }
   if (verdict.applied) announces_change = false;
   for (const std::string& line : narrator_.lines_for(verdict)) tell(line);
-  if (options.watch) let_pass(verdict, attempt);
+  if (only_watches()) let_pass(verdict, attempt);
   if (verdict.applied) {
     if (verdict.grad_norm == 0 && ++steps_without_gradient_ == 10 && options.enabled) {
       tell("10 steps had no gradient at all; does backward reach the optimizer's parameters?");
@@ -134,7 +134,8 @@ Verdict Guard::Impl::check(const Attempt& attempt) {
   return verdict;
 }
 
-// Under `watch`, makes the verdict and the gradients those of an unguarded run.
+// Under `watch`, or with the guard off, makes the verdict and the gradients those of an unguarded
+// run.
 void Guard::Impl::let_pass(Verdict& verdict, const Attempt& attempt) {
   // A loss scaler drops such a batch by itself.
   const bool overflows =
@@ -155,7 +156,7 @@ void Guard::Impl::let_pass(Verdict& verdict, const Attempt& attempt) {
 Gathered Guard::Impl::agree(const Attempt& attempt) {
   StepSums& sums = exchange.begin(Call::check, position.batch);
   GradientCheck& gradients = gradients_.emplace(attempt.gradients, options, communicator.size());
-  gradients.measure(own, sums);
+  gradients.measure(own, sums, attempt.scaler_can_back_off);
   own.judge_values(sums);
   const auto is_not_finite = [](const Flag& flag) { return !std::isfinite(flag.value); };
   std::optional<std::string> bad_weight;
