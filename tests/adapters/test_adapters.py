@@ -78,6 +78,7 @@ RUNS = {
     "bad_update": {"faults": {16: "bad_update"}, "checkpoint_every": 5},
     "nan_buffer": SAVING | {"faults": {14: "nan_buffer"}},
     "nan_buffer_found_late": SAVING | {"faults": {11: "nan_buffer"}},
+    "nan_buffer_for_good": SAVING | {"faults": dict.fromkeys(range(6, 30), "nan_buffer")},
     "nan_frozen": SAVING | {"faults": {14: "nan_frozen"}},
     "adam_inf_moment": SAVING | {"faults": {14: "inf_moment"}, "optimizer": "adam"},
     "lbfgs_nan_history": LBFGS | {"faults": {14: "nan_history", 15: "nan"}, "call": "function"},
@@ -316,6 +317,11 @@ def test_state_that_is_not_finite_costs_only_the_batch_that_spoilt_it(each):
         (11, 11),
     ]
     assert [row["batch"] for row in each.rows("nan_buffer_found_late") if not row["step"]] == ["11"]
+
+
+def test_state_that_keeps_going_bad_ends_the_run(each):
+    assert each["nan_buffer_for_good"]["error"] == "TrainingSpikeException"
+    assert "rollback.max_attempts" in each.told("nan_buffer_for_good")
 
 
 def test_watching_reports_and_changes_nothing(each):

@@ -160,6 +160,16 @@ BOOST_AUTO_TEST_CASE(known_values_cost_few_exchanges_between_the_ranks) {
   });
 }
 
+BOOST_AUTO_TEST_CASE(hard_data_that_comes_in_bursts_is_learnt_after_two_rollbacks) {
+  const ScratchFolder folder;
+  ToyRun run{
+      .options = {.directory = folder.path()}, .ranks = 1, .steps = 900, .checkpoint_every = 50};
+  run.trouble = [](std::int64_t batch, int, const Trained&) { return batch % 100 >= 94 ? 6 : 0; };
+  BOOST_TEST((run.run() && record_of(run).rollback_count() == 2));
+  for (const std::int64_t batch : batches_from(780, 799))
+    BOOST_TEST(has_trained(run.trained, batch));
+}
+
 // What is slight
 
 BOOST_AUTO_TEST_CASE(a_spike_that_gives_back_little_of_what_was_learnt_is_trained_on) {
@@ -243,6 +253,17 @@ BOOST_AUTO_TEST_CASE(gross_data_without_end_stops_the_run_with_or_without_checkp
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_rollback_to_the_very_start_does_not_make_a_gross_shard_the_start) {
+  for (const std::int64_t first : {1, 6}) {
+    const ScratchFolder folder;
+    ToyRun run{.options = {.directory = folder.path()}};
+    run.trouble = [=](std::int64_t batch, int, const Trained&) {
+      return batch >= first && batch < first + 10 ? 1e6 : 0;
+    };
+    BOOST_TEST((run.run() && run.trained.front() == first + 10));
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_gross_gradient_is_clipped_and_then_refused_but_never_accepted) {
   Told run;
   warm_up(run.guard, run.alone);
@@ -297,6 +318,35 @@ BOOST_AUTO_TEST_CASE(a_run_that_goes_wrong_in_its_first_steps_is_seen) {
   BOOST_TEST(Outcome(200, loss(300)).raised.has_value());
 }
 
+BOOST_AUTO_TEST_CASE(the_start_is_the_first_value_that_is_not_zero_and_has_met_no_update) {
+  const auto after = [](double first, std::int64_t count) {
+    return Outcome(
+        300, [=](std::int64_t batch, int) { return batch < count ? first : 50 + jitter(batch); });
+  };
+  BOOST_TEST(after(5, 1).raised.has_value());
+  BOOST_TEST(!after(0, 60).raised.has_value());
+}
+
+BOOST_AUTO_TEST_CASE(rollbacks_that_each_seem_to_help_do_not_use_up_the_data) {
+  const ScratchFolder folder;
+  ToyRun run{.options = {.directory = folder.path(), .rollback = {.probation = 0}}, .ranks = 1};
+  run.steps = 900;
+  run.trouble = [](std::int64_t, int, const Trained& model) {
+    return !model.empty() && model.back() >= 100 && model.back() % 40 == 20 ? 45 : 0;
+  };
+  BOOST_TEST(throws_saying<TrainingSpikeException>("include RUN 93-", [&] { run.run(); }));
+  BOOST_TEST(record_of(run).rollback_count() == 4);
+}
+
+BOOST_AUTO_TEST_CASE(one_long_rise_is_told_only_as_it_doubles) {
+  Told run({.loss = {.on_level_shift = Action::observe}});
+  int drifts = 0;
+  for (int batch = 0; batch < 3000; ++batch) {
+    drifts += static_cast<int>(run.check(2 + (batch / 100.0) + jitter(batch)).events.size());
+  }
+  BOOST_TEST((drifts > 20 && run.lines() <= 10), drifts << " drifts in\n" << run.reports);
+}
+
 BOOST_AUTO_TEST_CASE(a_noisy_loss_may_grow_as_values_do_in_reinforcement_learning) {
   const Outcome run(20'000, [](std::int64_t batch, int) {
     return -std::log(chance(batch)) * (0.5 + (static_cast<double>(batch) / 500));
@@ -320,8 +370,7 @@ BOOST_AUTO_TEST_CASE(giving_up_on_damage_keeps_a_good_checkpoint_and_blames_no_b
     return std::max(static_cast<double>(model.size()) - 300, 0.0) / 100;
   };
   for (int start = 0; start < 2; ++start) {
-    BOOST_TEST(
-        throws_saying<TrainingSpikeException>("the good one at batch 2", [&] { run.run(); }));
+    BOOST_TEST(throws_saying<TrainingSpikeException>("numbered above 2", [&] { run.run(); }));
     BOOST_TEST(record_of(run).lines().empty());
     const auto kept = CheckpointFolder(folder / "checkpoints").batches();
     BOOST_TEST((kept.front() >= 270 && kept.front() <= 300 && kept.size() <= 6));
@@ -373,6 +422,15 @@ BOOST_AUTO_TEST_CASE(a_change_that_one_rank_announces_costs_nothing) {
     }
     BOOST_TEST(!check_loss(guard, 3e4).applied);
   });
+}
+
+BOOST_AUTO_TEST_CASE(a_ramp_is_announced_in_each_of_its_batches) {
+  Told run;
+  warm_up(run.guard, run.alone);
+  for (int batch = 0; batch < 400; ++batch) {
+    if (batch <= 100) run.guard.announce_change();
+    BOOST_TEST(run.check(2 + std::min(batch, 100) + jitter(batch)).events.empty());
+  }
 }
 
 // Giving up
@@ -463,7 +521,7 @@ BOOST_AUTO_TEST_CASE(an_incident_is_told_when_it_begins_and_counted_when_it_ends
     BOOST_TEST(run.lines() == 1);
   }
   warm_up(run.guard, run.alone, 10);
-  BOOST_TEST((run.lines() == 2 && run.says("batches 60-69: the same in 10")), run.reports);
+  BOOST_TEST((run.lines() == 2 && run.says("batches 60-69: this happened 10 times")), run.reports);
   BOOST_TEST(!run.says("finite_only"));
 }
 

@@ -118,7 +118,7 @@ Steps hard_steps(const Series& log, const GuardOptions& options) {
     highest = std::max(highest, size_at(row));
   }
   for (const auto& [row, event, reason] : replayed.events) {
-    if (event.kind == EventKind::spike && size_at(row) < 3 * highest) steps.insert(log.steps[row]);
+    if (event.kind != EventKind::drift && size_at(row) < 3 * highest) steps.insert(log.steps[row]);
   }
   return steps;
 }

@@ -38,7 +38,7 @@ struct RollbackOptions {
   int lookback = 8;
   /// Tries at one trouble, each from an older checkpoint, before the guard raises.
   int max_attempts = 3;
-  /// Trouble that begins within this many batches after a rollback is the same trouble.
+  /// Trouble within this many batches after a rollback has been made up for is the same trouble.
   int probation = 20;
   /// The learning rate is multiplied by `lr_scale` for `lr_batches` batches after a rollback.
   double lr_scale = 1;

@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 #include <span>
+#include <utility>
 
 #include "detector/saved_fields.hpp"
 
@@ -45,12 +46,18 @@ void Course::push(double value, std::int64_t batch) {
   if (rise_) accept_rise();
   if (filled_ == 0) block_batch_ = batch;
   block_[filled_++] = value;
-  if (!has_start_) {
-    auto first = block_;
-    start_ = allowed_ = lower_median(std::span(first).first(filled_));
-  }
+  if (!has_start_) start_ = allowed_ = find_start();
   const bool is_short = blocks_ < std::ssize(first_block_lengths);
   if (filled_ >= (is_short ? first_block_lengths[blocks_] : block_length)) close_block();
+}
+
+double Course::find_start() const {
+  auto first = block_;
+  const auto values = std::span(first).first(filled_);
+  // Only the very first value has met no update, and the first update may be the bad one.
+  const bool jumps =
+      filled_ > 1 && values[0] > 0 && std::ranges::min(values.subspan(1)) > least_ruin * values[0];
+  return jumps ? values[0] : lower_median(values);
 }
 
 void Course::close_block() {
@@ -65,9 +72,9 @@ void Course::close_block() {
       std::accumulate(recent.begin(), recent.end(), 0.0) / static_cast<double>(recent.size());
 
   if (blocks_ == 1) {
-    has_start_ = true;
-    allow(level);
-    best_ = low_ = level;
+    best_ = low_ = std::exchange(has_start_, true) ? level : start_;
+    allow(best_);
+    good_batch_ = block_batch_;
     low_batch_ = block_batch_;
     stray_ = best_stray_ = noise / 2;
   }
@@ -89,10 +96,11 @@ void Course::compare_with_best(double level, double stretch, double noise) {
   const double allowed = allowance(best_, best_stray_);
   const bool is_near = level - best_ <= allowed && stretch - best_ <= allowed / 2;
   unwell_blocks_ = is_near ? 0 : unwell_blocks_ + 1;
+  const double share = noise < std::abs(level) ? noise / std::abs(level) : 1;
+  noise_ += (share - noise_) / static_cast<double>(std::min<std::int64_t>(blocks_, 4));
+  if (is_near || blocks_ <= std::ssize(first_block_lengths)) good_noise_ = noise_;
   if (!is_near) return;
   good_batch_ = block_batch_;
-  const double share = noise < std::abs(level) ? noise / std::abs(level) : 1;
-  good_noise_ += (share - good_noise_) / static_cast<double>(std::min<std::int64_t>(blocks_, 4));
   // A stretch of a few blocks may have been lucky.
   if (stretch >= best_ && blocks_ > stretch_blocks) return;
   best_ = stretch;
@@ -116,9 +124,11 @@ void Course::look_for_rise(double level, double stretch) {
 }
 
 void Course::look_for_ruin(double level, double previous) {
+  // Noise that shrinks as a share of a rising level is not that of a loss that grows as a whole.
+  const double noise = best_ > 0 && good_noise_ < 0.5 ? std::min(good_noise_, noise_) : good_noise_;
   const double factor =
-      std::clamp(std::pow(static_cast<double>(unwell_blocks_), doubt_per_noise * good_noise_),
-                 least_ruin, most_ruin);
+      std::clamp(std::pow(static_cast<double>(unwell_blocks_), doubt_per_noise * noise), least_ruin,
+                 most_ruin);
   const double limit = allowed_ + ((factor - 1) * std::max(size(), usual_size));
   ruinous_values_ = level > limit ? ruinous_values_ + filled_ : 0;
   const bool recovers = previous - level > recovery_share * (previous - best_);
@@ -150,6 +160,11 @@ void Course::start_again() {
   *this = fresh;
 }
 
+void Course::forget_start() {
+  start_again();
+  has_start_ = false;
+}
+
 double Course::size() const { return std::max(std::abs(start_), std::abs(allowed_)); }
 
 template <class Self, class Visit>
@@ -162,6 +177,7 @@ void Course::for_each_field(Self& self, Visit visit) {
   visit("allowed", self.allowed_);
   visit("best", self.best_);
   visit("best_stray", self.best_stray_);
+  visit("noise", self.noise_);
   visit("good_noise", self.good_noise_);
   visit("unwell_blocks", self.unwell_blocks_);
   visit("good_batch", self.good_batch_);

@@ -36,10 +36,13 @@ class Course {
   void allow(double level);
   /// The signal means something else from now on, so its best stretch is forgotten.
   void start_again();
+  /// The same, and the next values are its start.
+  void forget_start();
   /// The run goes on in spite of the pending rise.
   void accept_rise();
 
   const std::optional<Rise>& rise() const { return rise_; }
+  bool is_fresh() const { return blocks_ == 0 && filled_ == 0; }
   /// The level of the untrained model.
   double start() const { return start_; }
   /// The largest size among that and the levels that were allowed.
@@ -60,6 +63,7 @@ class Course {
   static constexpr int block_length = 16;
   static constexpr int stretch_blocks = 8;
 
+  double find_start() const;
   void close_block();
   void compare_with_best(double level, double stretch, double noise);
   void look_for_rise(double level, double stretch);
@@ -81,8 +85,9 @@ class Course {
   double allowed_ = 0;
   double best_ = 0;
   double best_stray_ = 0;
-  /// From one value to the next, as a share of the level, while the run was well.
+  /// From one value to the next, as a share of the level: while the run was well, and lately.
   double good_noise_ = 0;
+  double noise_ = 0;
   std::int64_t unwell_blocks_ = 0;
   std::int64_t good_batch_ = 0;
   std::int64_t rises_since_best_ = 0;

@@ -86,24 +86,27 @@ std::optional<Trouble> trouble_of(const BatchScores& scores, std::size_t signal,
       age > 0 ? experience.onset(scores.batch, age, exclusions) : Onset{scores.batch, scores.batch};
   // To let the batch pass, an option has to satisfy the stricter of the two detectors.
   const bool mean_stricter = mean_flagged && mean.judgement.score > shown.judgement.score;
-  Trouble trouble{
-      .event = {.kind = kind,
-                .signal = spec.name,
-                .batch = scores.batch,
-                .since_batch = onset.since_batch,
-                .value = shown.value,
-                .expected = shown.judgement.expected,
-                .limit = shown.judgement.limit,
-                .ranks =
-                    flaggers.flag != nullptr ? std::move(flaggers.ranks) : all_ranks(scores.ranks),
-                .host = flaggers.worst != nullptr ? flaggers.worst->host : "",
-                .micro_batch = shown.micro_batch},
-      .grade = mean_flagged ? std::max(mean.grade, flaggers.grade) : flaggers.grade,
-      .onset = onset,
-      .has_lasted = experience.has_lasted(),
-      .is_clean_step = mean_flagged && experience.is_clean_step(*mean.value),
-      .lenient_option = lenient_option(spec.options.detector, spec.prefix,
-                                       mean_stricter ? mean.judgement : shown.judgement)};
+  Trouble trouble{.event = {.kind = kind,
+                            .signal = spec.name,
+                            .batch = scores.batch,
+                            .since_batch = onset.since_batch,
+                            .value = shown.value,
+                            .expected = shown.judgement.expected,
+                            .limit = shown.judgement.limit,
+                            .ranks = flaggers.flag != nullptr ? std::move(flaggers.ranks)
+                                                              : all_ranks(scores.ranks),
+                            .host = flaggers.worst != nullptr ? flaggers.worst->host : "",
+                            .micro_batch = shown.micro_batch},
+                  .grade = mean_flagged ? std::max(mean.grade, flaggers.grade) : flaggers.grade,
+                  .onset = onset,
+                  .has_lasted = experience.has_lasted(),
+                  .is_moderate = experience.is_moderate(shown.value),
+                  .is_steady_step = !mean_flagged || experience.is_steady_step(*mean.value)};
+  // In a run that is going wrong, a higher threshold would only hide it.
+  if (experience.course().is_well() && !experience.has_lasted()) {
+    trouble.lenient_option = lenient_option(spec.options.detector, spec.prefix,
+                                            mean_stricter ? mean.judgement : shown.judgement);
+  }
   add_cause(scores, flaggers.worst, trouble.event);
   return trouble;
 }

@@ -29,7 +29,9 @@ struct Trouble {
   Onset onset;
   /// The values before it were flagged too.
   bool has_lasted = false;
-  bool is_clean_step = false;
+  /// As `Experience` has them.
+  bool is_moderate = false;
+  bool is_steady_step = false;
   /// The option that would have let it pass, where it is close enough to the limit to suggest one.
   std::string lenient_option;
   /// Set by the policy: a rollback has shown that this level is no damage.

@@ -16,6 +16,8 @@ constexpr double same = 3;
 // Gross is two orders beyond all that the run has met, and three for the wilder gradient norm.
 constexpr double gross_loss = 100;
 constexpr double gross_gradient = 1000;
+// It takes less for a new level than for a hard batch.
+constexpr double gross_level = 30;
 // Sizes further apart than this say nothing of each other: neither the usual size of a tiny signal,
 // nor the start of one that has since fallen that far.
 constexpr double far_apart = 1000;
@@ -63,8 +65,9 @@ double Experience::size(const Recurrence& spikes) const {
 
 double Experience::gross_excess(const Recurrence& spikes, bool lasts) const {
   const double met = size(spikes);
+  const double ratio = lasts ? gross_level : gross_loss;
   const double least = lasts && !touches_zero_ ? std::min(usual_size, far_apart * met) : usual_size;
-  return (is_gradient_ ? gross_gradient : gross_loss) * std::max(met, least);
+  return (is_gradient_ ? gross_gradient : ratio) * std::max(met, least);
 }
 
 bool Experience::is_gross(double value, const Recurrence& spikes, bool lasts) const {
@@ -114,17 +117,19 @@ Grade Experience::grade_rise(double value, const Judgement& judgement) const {
     if (rises_.is_known(clock_)) return Grade::known;
     if (rises_.is_frequent(clock_)) return Grade::recurring;
   }
-  const bool was_tried = planned_shifts_ >= 2 && excess(value) <= same * largest_planned_;
-  return is_level && (was_tried || gives_back_little(value)) ? Grade::mild : Grade::unusual;
+  // Training on hard data can set the easy batches back, which then stay far below the hard ones.
+  const bool adapts =
+      spikes_.is_known(clock_) && in_row_ > 0 && same * row_low_ < spikes_.ceiling(clock_);
+  return is_level && (adapts || gives_back_little(value)) ? Grade::mild : Grade::unusual;
 }
 
 MeanScore Experience::grade_mean(double value, const Judgement& judgement) const {
   MeanScore mean{value, judgement};
-  if (!is_on_ || (!judgement.event && clock_ >= young_values)) return mean;
+  if (!is_on_ || (!judgement.event && trained_ >= young_values)) return mean;
 
   // A detector that the user has made more lenient is not overruled.
   const DetectorOptions& detector = signal_.options.detector;
-  const bool overrules = clock_ < young_values && !detector.atol && !detector.rtol &&
+  const bool overrules = trained_ < young_values && !detector.atol && !detector.rtol &&
                          detector.warmup <= DetectorOptions{}.warmup &&
                          detector.threshold <= DetectorOptions{}.threshold;
   const bool lasts = in_row_ >= before_a_level;
@@ -172,11 +177,13 @@ bool Experience::teaches_detector(const MeanScore& mean) const {
 
 bool Experience::has_lasted() const { return std::max(in_row_, own_in_row_) >= before_a_level; }
 
-bool Experience::is_clean_step(double value) const {
-  const bool is_flat =
-      in_row_ > 0 && std::max(row_high_, excess(value)) <= same * std::min(row_low_, excess(value));
-  return is_flat && course_.is_steady() &&
-         excess(value) <= alike * std::max(size(spikes_), usual_size);
+bool Experience::is_steady_step(double value) const {
+  return in_row_ > 0 && course_.is_steady() &&
+         std::max(row_high_, excess(value)) <= same * std::min(row_low_, excess(value));
+}
+
+bool Experience::is_moderate(double value) const {
+  return excess(value) <= alike * std::max(size(spikes_), usual_size);
 }
 
 Onset Experience::onset(std::int64_t batch, std::int64_t age, const Exclusions& exclusions) const {
@@ -226,14 +233,17 @@ void Experience::learn(std::int64_t batch, const MeanScore& mean,
   batches_[clock_++ % std::ssize(batches_)] = batch;
   if (!applied || mean.grade == Grade::gross) return;
 
+  // A signal that has only been zero has not started yet.
+  if (value != 0 && course_.size() == 0) course_.forget_start();
   course_.push(inside(value), batch);
+  ++trained_;
   touches_zero_ = touches_zero_ || (value <= 0 && signal_.options.detector.mode == Mode::min);
   const double expected = mean.judgement.expected;
   if (std::exchange(is_changing_, false) || std::isnan(expected) ||
       (mean.judgement.event && mean.judgement.event != EventKind::spike)) {
     level_ = inside(value);
   } else {
-    level_ = clock_ <= before_a_level + 1 ? course_.start() : inside(expected);
+    level_ = trained_ <= before_a_level + 1 ? course_.start() : inside(expected);
   }
 }
 
@@ -261,9 +271,9 @@ void Experience::learn_mean(const MeanScore& mean, double value) {
   const bool told = mean.grade == Grade::recurring;
   const bool is_gross_value = mean.grade == Grade::gross;
   const double size = std::max(excess(value), 0.0);
+  // A threshold below the default also flags plain noise, which is no part of the run.
+  const bool stands_out = told || mean.judgement.score > DetectorOptions{}.threshold;
   if (mean.judgement.event == EventKind::spike || is_gross_value) {
-    // A threshold below the default also flags plain noise, which is no kind of data.
-    const bool stands_out = told || mean.judgement.score > DetectorOptions{}.threshold;
     if (in_row_ == 0 && !is_gross_value && stands_out) spikes_.note({clock_, size}, told);
     row_low_ = in_row_ == 0 ? size : std::min(row_low_, size);
     row_high_ = in_row_ == 0 ? size : std::max(row_high_, size);
@@ -272,24 +282,33 @@ void Experience::learn_mean(const MeanScore& mean, double value) {
     return;
   }
   // Hard batches that are there from the start pass under a young detector's wide limit.
-  if (!mean.judgement.event && clock_ < young_values && spikes_.has_few() && level_ > 0 &&
+  if (!mean.judgement.event && trained_ < young_values && spikes_.has_few() && level_ > 0 &&
       inside(value) > same * level_) {
     spikes_.note({clock_, size}, false);
   }
   if (mean.judgement.event) {
-    if (is_jump(mean.judgement) && is_clean_step(value)) course_.allow(inside(value));
-    rises_.note({clock_, std::max(inside(value) - inside(mean.judgement.expected), 0.0)}, told);
-    course_.note_reported_rise();
+    if (is_jump(mean.judgement) && is_steady_step(value) && is_moderate(value)) {
+      course_.allow(inside(value));
+    }
+    const double rise = std::max(inside(value) - inside(mean.judgement.expected), 0.0);
+    if (stands_out) rises_.note({clock_, rise}, told);
+    // After a planned change, the course begins at the new level.
+    if (!course_.is_fresh()) course_.note_reported_rise();
   }
   in_row_ = 0;
   row_was_a_level_ = false;
 }
 
 void Experience::accept_as_planned(double value) {
-  ++planned_shifts_;
-  largest_planned_ = std::max(largest_planned_, excess(value));
   course_.start_again();
   course_.allow(inside(value));
+}
+
+void Experience::recall_level(double level) {
+  if (trained_ > 0 || !std::isfinite(level)) return;
+  level_ = inside(level);
+  course_.push(level_, 0);
+  ++trained_;
 }
 
 void Experience::start_again() {
@@ -302,6 +321,7 @@ void Experience::start_again() {
 template <class Self, class Visit>
 void Experience::for_each_field(Self& self, Visit visit) {
   visit("clock", self.clock_);
+  visit("trained", self.trained_);
   visit("level", self.level_);
   visit("touches_zero", self.touches_zero_);
   visit("is_changing", self.is_changing_);
@@ -311,8 +331,6 @@ void Experience::for_each_field(Self& self, Visit visit) {
   visit("row_was_a_level", self.row_was_a_level_);
   visit("own_in_row", self.own_in_row_);
   visit("own_rank", self.own_rank_);
-  visit("planned_shifts", self.planned_shifts_);
-  visit("largest_planned", self.largest_planned_);
 }
 
 Json Experience::save() const {

@@ -47,9 +47,11 @@ class Experience {
   bool wants_known_values() const { return own_spikes_.is_stale(clock_); }
   /// Whether the last few values were all flagged, on the mean or on one rank.
   bool has_lasted() const;
-  /// Whether a level shift to this value looks as a planned change does: from a steady level to
-  /// another steady one, which is not out of all proportion.
-  bool is_clean_step(double value) const;
+  /// Whether a level shift to this value goes from one steady level to another, as a planned change
+  /// does.
+  bool is_steady_step(double value) const;
+  /// Whether it is within an order of magnitude of what the run has met.
+  bool is_moderate(double value) const;
   Onset onset(std::int64_t batch, std::int64_t age, const Exclusions& exclusions) const;
   const Course& course() const { return course_; }
   /// The course's pending rise, in the signal's own direction.
@@ -60,6 +62,8 @@ class Experience {
              bool applied);
   /// A rollback has shown that a level shift to this value is no damage. Call it before `learn`.
   void accept_as_planned(double value);
+  /// A rollback left out all that the run knew of this signal, which was at this level.
+  void recall_level(double level);
   /// The user has announced a change.
   void start_again();
   void accept_rise() { course_.accept_rise(); }
@@ -89,8 +93,10 @@ class Experience {
   /// Off under Lightning's rule, which keeps its exact meaning.
   bool is_on_;
 
-  /// The values so far, and the batches of the newest in a ring.
+  /// The values so far, those of them that were trained on, and the batches of the newest in a
+  /// ring.
   std::int64_t clock_ = 0;
+  std::int64_t trained_ = 0;
   std::array<std::int64_t, 8> batches_{};
   /// What the detector last expected, in the direction in which larger is worse.
   double level_ = 0;
@@ -109,9 +115,6 @@ class Experience {
   /// The same count for the rank that was flagged last.
   std::int64_t own_in_row_ = 0;
   std::int64_t own_rank_ = 0;
-
-  std::int64_t planned_shifts_ = 0;
-  double largest_planned_ = 0;
 };
 
 }  // namespace spikeguard

@@ -24,6 +24,22 @@ std::string turn_of(const Verdict& verdict, const Event& event) {
 
 }  // namespace
 
+// One long rise is many drifts. It is told again each time that it has doubled.
+bool Narrator::continues_drift(const Event& event) {
+  if (event.kind != EventKind::drift || event.action != Action::observe) return false;
+  const auto [found, is_first] =
+      drifts_.try_emplace(event.signal, Drift{event.batch, event.expected, event.value});
+  if (is_first) return false;
+  Drift& told = found->second;
+  if (event.batch <= told.batch) return true;
+  const double rise = told.to - told.from;
+  const bool has_recovered = (event.expected - told.from) / rise < 0.5;
+  const bool has_doubled = (event.value - told.from) / rise >= 2;
+  if (!has_recovered && !has_doubled) return true;
+  told = {event.batch, has_recovered ? event.expected : told.from, event.value};
+  return false;
+}
+
 bool Narrator::is_news(const Verdict& verdict) {
   const Event& cause = detail::deciding_event(verdict);
   if (!incident_) incident_ = {.batches = {verdict.batch, verdict.batch}};
@@ -51,7 +67,7 @@ bool Narrator::is_news(const Verdict& verdict) {
 std::optional<std::string> Narrator::sum_up() {
   const auto incident = std::exchange(incident_, std::nullopt);
   if (!incident || incident->is_told || incident->action == Action::observe) return std::nullopt;
-  return fmt::format("batches {}-{}: the same in {} of them in all; each time {}.",
+  return fmt::format("batches {}-{}: this happened {} times in all, and each time {}.",
                      incident->batches.first, incident->batches.last, incident->count,
                      what_is_done(incident->action, watched_));
 }
@@ -96,9 +112,17 @@ std::vector<std::string> Narrator::lines_for(const Verdict& verdict) {
     if (auto line = sum_up()) lines.push_back(std::move(*line));
   }
   if (verdict.events.empty()) return lines;
+  const bool is_old_drift =
+      verdict.action == Action::observe && continues_drift(verdict.events.front()) &&
+      std::ranges::all_of(verdict.events,
+                          [](const Event& each) { return each.kind == EventKind::drift; });
+  if (is_old_drift) return lines;
   if (is_news(verdict)) lines.push_back(describe(verdict, watched_));
   for (const Event& event : verdict.events) {
-    if (auto line = count(event)) lines.push_back(std::move(*line));
+    auto line = count(event);
+    if (line && incident_ && !std::exchange(incident_->has_named_a_rank, true)) {
+      lines.push_back(std::move(*line));
+    }
   }
   if (verdict.rollback && !watched_) rolled_back_ = verdict.rollback->excluded;
   return lines;

@@ -34,6 +34,7 @@ class Narrator {
     std::int64_t count = 0;
     bool is_told = true;
     bool is_of_gradient = true;
+    bool has_named_a_rank = false;
     std::set<std::string> turns;
   };
   /// The batches in which the guard had to act for one rank alone.
@@ -46,6 +47,14 @@ class Narrator {
     std::int64_t last = -1;
   };
 
+  /// The last drift of a signal that was told.
+  struct Drift {
+    std::int64_t batch = 0;
+    double from = 0;
+    double to = 0;
+  };
+
+  bool continues_drift(const Event& event);
   bool is_news(const Verdict& verdict);
   std::optional<std::string> count(const Event& event);
 
@@ -53,6 +62,7 @@ class Narrator {
   bool watched_;
   std::optional<Incident> incident_;
   std::optional<BatchRange> rolled_back_;
+  std::map<std::string, Drift> drifts_;
   std::map<int, SpoiltBatches> spoilt_by_rank_;
   std::int64_t spoilt_in_all_ = 0;
 };

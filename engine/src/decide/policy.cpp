@@ -76,12 +76,15 @@ Action Policy::wanted_action(const Trouble& trouble, const History& history) con
 // Plans the rollback that the trouble asks for, or else settles on what to do without one.
 void Policy::try_rollback(Verdict& verdict, Trouble& trouble, const History& history) const {
   Event& event = trouble.event;
-  RollbackPlan plan = plan_rollback(trouble, options_->rollback, history);
+  const SignalOptions* signal = event.signal == weights_name ? nullptr : &options_of(event.signal);
+  const bool by_default =
+      signal == nullptr || (event.kind == EventKind::level_shift && !signal->on_level_shift &&
+                            signal->on_spike != Action::rollback);
+  RollbackPlan plan = plan_rollback(trouble, *options_, by_default, history);
   if (plan.rollback) {
     if (!verdict.rollback) verdict.rollback = plan.rollback;
     return;
   }
-  const SignalOptions* signal = event.signal == weights_name ? nullptr : &options_of(event.signal);
   const bool may_go_on = event.kind == EventKind::level_shift && !plan.is_damage &&
                          (plan.level_stayed || !signal->on_level_shift);
   if (!may_go_on) {
@@ -90,7 +93,11 @@ void Policy::try_rollback(Verdict& verdict, Trouble& trouble, const History& his
     event.action = signal->on_spike == Action::raise ? Action::raise : Action::skip;
   } else {
     event.action = Action::observe;
-    trouble.is_planned = plan.level_stayed;
+    // A level that is still climbing has stayed only because the rollback was too short.
+    trouble.is_planned = plan.level_stayed && trouble.is_steady_step;
+  }
+  if (may_go_on && plan.level_stayed && !trouble.is_steady_step) {
+    plan.why_not = "the level is still there after a rollback";
   }
   if (!may_go_on || verdict.reason.empty()) verdict.reason = std::move(plan.why_not);
 }
@@ -103,6 +110,10 @@ void Policy::decide(Verdict& verdict, std::span<Trouble> troubles, const History
     event.action = wanted_action(trouble, history);
     if (event.action == Action::rollback) try_rollback(verdict, trouble, history);
     event.remedy = advice_on(trouble, history);
+    if (event.action == Action::raise &&
+        (trouble.grade == Grade::ruin || !verdict.reason.empty())) {
+      event.remedy += advice_to_take_back(event.batch, event.batch, history);
+    }
     verdict.action = std::max(verdict.action, event.action);
     verdict.events.push_back(event);
   }
@@ -133,7 +144,13 @@ void Policy::count_skip(std::int64_t batch) {
   while (recent_skips_.front() <= batch - options_->budget.window) recent_skips_.pop_front();
 }
 
-void Policy::settle(Verdict& verdict) {
+std::string Policy::advice_to_take_back(std::int64_t since, std::int64_t batch,
+                                        const History& history) const {
+  since = excluded_in_vain_since(history.exclusions, since, options_->budget.window);
+  return since < batch ? advice_to_include({since, batch}) : "";
+}
+
+void Policy::settle(Verdict& verdict, const History& history) {
   if (verdict.applied) skips_in_a_row_ = 0;
   for (Event& event : verdict.events) {
     // The gradients of a refused batch are neither clipped nor zeroed.
@@ -150,7 +167,8 @@ void Policy::settle(Verdict& verdict) {
                          ? std::min<std::ptrdiff_t>(skips_in_a_row_, std::ssize(recent_skips_))
                          : std::ssize(recent_skips_);
   cause.action = Action::raise;
-  cause.remedy = advice_on_giving_up(cause, *(recent_skips_.end() - spent));
+  cause.remedy = advice_on_giving_up(cause) +
+                 advice_to_take_back(*(recent_skips_.end() - spent), verdict.batch, history);
 }
 
 Json Policy::save() const { return {{"in_a_row", skips_in_a_row_}, {"recent", recent_skips_}}; }

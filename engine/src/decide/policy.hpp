@@ -20,7 +20,7 @@ class Policy {
   /// and `reason`. Changes nothing here, since the batch may yet be retried.
   void decide(Verdict& verdict, std::span<Trouble> troubles, const History& history) const;
   /// Counts a final verdict, and turns a skip past the budget into a raise.
-  void settle(Verdict& verdict);
+  void settle(Verdict& verdict, const History& history);
   /// Counts a skip that is on record, so that a restart has no more budget than the run before.
   void count_skip(std::int64_t batch);
   bool is_over_budget(std::int64_t batch) const { return why_over_budget(batch).has_value(); }
@@ -34,6 +34,8 @@ class Policy {
   Action action_on_spike(const Trouble& trouble, const History& history) const;
   Action action_on_ruin(const Trouble& trouble, const History& history) const;
   void try_rollback(Verdict& verdict, Trouble& trouble, const History& history) const;
+  std::string advice_to_take_back(std::int64_t since, std::int64_t batch,
+                                  const History& history) const;
   std::optional<std::string> why_over_budget(std::int64_t batch) const;
 
   const GuardOptions* options_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include <fmt/format.h>
 
@@ -38,7 +39,12 @@ const RollbackLine* earlier_attempt(const Trouble& trouble, const RollbackOption
   if (latest == nullptr) return nullptr;
   const std::int64_t calm = first_suspect(trouble) - latest->rollback.excluded.last;
   if (calm <= level_return_batches) return latest;
-  return calm <= options.probation && !was_accepted(latest->event, event) ? latest : nullptr;
+  // Trouble that comes at a step cannot be back before the undone steps are done again.
+  const std::int64_t undone = latest->event.since_batch - latest->rollback.excluded.first;
+  return calm - std::max<std::int64_t>(undone, 0) <= options.probation &&
+                 !was_accepted(latest->event, event)
+             ? latest
+             : nullptr;
 }
 
 // Damage goes with the rollback, if only for one batch. A change of data does not.
@@ -56,8 +62,28 @@ bool is_back_at_its_step(const Trouble& trouble, const RollbackLine& earlier, in
   const auto [first, last] = earlier.rollback.excluded;
   const auto undone = std::min<std::int64_t>(lookback, earlier.event.since_batch - first);
   const std::int64_t redone_from = look_back(exclusions, trouble.event.since_batch, undone);
-  return trouble.is_clean_step && undone >= 2 && redone_from > last &&
+  return trouble.is_moderate && trouble.is_steady_step && undone >= 2 && redone_from > last &&
          exclusions.trained_before(redone_from) <= last;
+}
+
+// Bursts of hard data go away with each rollback too. They differ in that they keep coming.
+bool has_come_before(const Trouble& trouble, const Exclusions& exclusions) {
+  const Event& event = trouble.event;
+  const auto is_alike = [&](const RollbackLine* line) {
+    const Event& other = line->event;
+    const double ratio = (event.value - event.expected) / (other.value - other.expected);
+    return other.kind == event.kind && other.signal == event.signal && other.batch < event.batch &&
+           line->rollback.attempt == 1 && ratio > 1.0 / 3 && ratio < 3;
+  };
+  return trouble.is_moderate && std::ranges::count_if(exclusions.rollbacks(), is_alike) >= 2;
+}
+
+// Without those after which the next batch was refused, which shows a change in the data.
+std::int64_t rollbacks_since(std::int64_t first, std::int64_t batch, const Exclusions& exclusions) {
+  return std::ranges::count_if(exclusions.rollbacks(), [&](const RollbackLine* line) {
+    const std::int64_t last = line->rollback.excluded.last;
+    return last >= first && last < batch && exclusions.skip_at(last + 1) == nullptr;
+  });
 }
 
 // The newest restore point at or before `batch`, or else the oldest.
@@ -84,8 +110,9 @@ BatchRange suspects_of(const Trouble& trouble, int lookback, const Exclusions& e
 
 }  // namespace
 
-RollbackPlan plan_rollback(const Trouble& trouble, const RollbackOptions& options,
-                           const History& history) {
+RollbackPlan plan_rollback(const Trouble& trouble, const GuardOptions& guard_options,
+                           bool by_default, const History& history) {
+  const RollbackOptions& options = guard_options.rollback;
   const Event& event = trouble.event;
   const Exclusions& exclusions = history.exclusions;
   const bool is_level = event.kind == EventKind::level_shift;
@@ -109,6 +136,19 @@ RollbackPlan plan_rollback(const Trouble& trouble, const RollbackOptions& option
                                    attempt - 1),
             .is_damage = is_level && is_far_out(event)};
   }
+  if (by_default && is_level && earlier == nullptr && has_come_before(trouble, exclusions)) {
+    return {.why_not = "such levels keep coming back, so they are taken for data"};
+  }
+  // Rollbacks that each seem to help must not use up the data either.
+  const std::int64_t window = guard_options.budget.window;
+  const std::int64_t lately = rollbacks_since(event.batch - window, event.batch, exclusions);
+  if (by_default && lately > options.max_attempts) {
+    return {
+        .why_not = fmt::format("{} rollbacks in the last {} batches have not ended the trouble, "
+                               "which is more than rollback.max_attempts allows",
+                               lately, window),
+        .is_damage = is_level && is_far_out(event)};
+  }
   const auto points = history.restore_points;
   if (points.empty() || points.front() > event.since_batch) {
     return {.why_not = fmt::format("there is no checkpoint from before batch {} to roll back to",
@@ -119,7 +159,8 @@ RollbackPlan plan_rollback(const Trouble& trouble, const RollbackOptions& option
   std::int64_t newest_allowed = event.batch;
   if (earlier != nullptr && !is_level) {
     // The last attempt did not reach far enough, or its checkpoint is itself at fault.
-    const auto lookback = std::int64_t{std::max(options.lookback, 1)} << std::min(attempt - 1, 16);
+    const int doublings = attempt - (event.signal == weights_name ? 2 : 1);
+    const auto lookback = std::int64_t{std::max(options.lookback, 1)} << std::min(doublings, 16);
     const std::int64_t from = std::min(event.since_batch, earlier->rollback.excluded.first);
     suspects.first = std::min(suspects.first, look_back(exclusions, from, lookback));
     newest_allowed = earlier->rollback.to_batch - 1;
@@ -133,10 +174,22 @@ RollbackPlan plan_rollback(const Trouble& trouble, const RollbackOptions& option
                                .lr_batches = options.lr_scale == 1 ? 0 : options.lr_batches}};
 }
 
+std::int64_t excluded_in_vain_since(const Exclusions& exclusions, std::int64_t batch, int window) {
+  const std::vector<const RollbackLine*> lines = exclusions.rollbacks();
+  std::int64_t since = batch;
+  for (const RollbackLine* line : lines | std::views::reverse) {
+    const auto [first, last] = line->rollback.excluded;
+    if (first < since && since - last <= window) since = first;
+  }
+  return since;
+}
+
 bool retraces_spoilt_state(const Exclusions& exclusions, std::int64_t batch) {
   const RollbackLine* line = exclusions.last_rollback();
-  return line != nullptr && line->event.signal == weights_name && batch > line->rollback.to_batch &&
-         batch <= line->event.batch;
+  if (line == nullptr || line->event.signal != weights_name) return false;
+  // What is tied to a step comes back as many batches later as were excluded.
+  const auto [first, last] = line->rollback.excluded;
+  return batch > line->rollback.to_batch && batch - (last - first + 1) <= line->event.batch;
 }
 
 std::int64_t look_back(const Exclusions& exclusions, std::int64_t batch, std::int64_t count) {

@@ -27,8 +27,14 @@ struct RollbackPlan {
 
 /// Where to go back to and what to exclude. It follows from the record alone, so the attempts are
 /// counted across restarts, and a later run with the same file decides the same.
-RollbackPlan plan_rollback(const Trouble& trouble, const RollbackOptions& options,
+/// A rollback `by_default`, which the user has not asked for, is also refused where many before it
+/// have not helped.
+RollbackPlan plan_rollback(const Trouble& trouble, const GuardOptions& options, bool by_default,
                            const History& history);
+
+/// The first batch of the rollbacks that led up to this one, each at most `window` before the next;
+/// `batch` if there are none.
+std::int64_t excluded_in_vain_since(const Exclusions& exclusions, std::int64_t batch, int window);
 
 /// Whether the run is on its way back to where its state stopped being finite. It then scans that
 /// state after every step, to find the very batch.

@@ -98,7 +98,7 @@ Verdict Sequence::decide(Job& job, const Position& position, std::span<const Ran
     event.remedy.clear();
     verdict.events.push_back(std::move(event));
   }
-  policy_.settle(verdict);
+  policy_.settle(verdict, job.history());
   if (verdict.applied) {
     learn_applied(job, scores, troubles, is_announced);
   } else {
@@ -164,6 +164,13 @@ void Sequence::learn_refused(std::span<RankDetectors> ranks, const SkipLine& lin
 void Sequence::pass_over(std::span<RankDetectors> ranks, const SkipLine& line) {
   if (line.event.action == Action::skip) policy_.count_skip(line.event.batch);
   learn_refused(ranks, line);
+}
+
+void Sequence::pass_over(const RollbackLine& line) {
+  const auto signal = std::ranges::find(signals_, line.event.signal, &Signal::name);
+  if (!options_.enabled || signal == signals_.end() || line.event.kind == EventKind::non_finite)
+    return;
+  experience_[signal - signals_.begin()].recall_level(line.event.expected);
 }
 
 void Sequence::refuse(Job& job, const Position& position, const Verdict& verdict,

@@ -54,6 +54,8 @@ class Sequence {
                  const Attempt& attempt = {});
   /// A batch on record was left out. It counts as it did when it was refused.
   void pass_over(std::span<RankDetectors> ranks, const SkipLine& line);
+  /// The same for the last batch of a rollback's range.
+  void pass_over(const RollbackLine& line);
   /// The batch that was to be run again will not be.
   void forget_retry() { first_attempt_.clear(); }
 

@@ -40,7 +40,8 @@ std::string where_it_happened(const Event& event) {
   if (event.micro_batch) text += fmt::format(" in micro-batch {}", *event.micro_batch);
   if (event.kind != EventKind::non_finite && std::isfinite(event.expected)) {
     text += fmt::format(", where {:.4g} was expected", event.expected);
-    if (std::isfinite(event.limit)) text += fmt::format(" and the limit is {:.4g}", event.limit);
+    if (std::isfinite(event.limit) && event.limit != event.expected)
+      text += fmt::format(" and the limit is {:.4g}", event.limit);
   }
   if (!event.parameters.empty()) {
     text += event.kind == EventKind::non_finite ? ", first in " : ", with most of the gradient in ";
@@ -86,38 +87,33 @@ std::string describe_rollback(const Rollback& rollback) {
 constexpr std::string_view if_planned =
     "if the change is planned, tell the guard with announce_change";
 
-// A rollback that did not help has excluded batches that were not to blame.
-std::string advice_to_take_back(const Event& event, const History& history) {
-  const RollbackLine* line = history.exclusions.last_rollback();
-  if (event.action != Action::raise || line == nullptr || line->event.kind != event.kind) return {};
-  return "; `spikeguard include` takes back the batches that rollbacks excluded";
-}
-
 std::string advice_on_ruin(const Event& event, const History& history) {
   const auto points = history.restore_points;
   const auto after = std::ranges::upper_bound(points, event.since_batch);
   const std::string way_back =
       after == points.begin()
-          ? fmt::format("start again from before batch {}", event.since_batch)
-          : fmt::format("move away the checkpoints after the good one at batch {} and start again",
-                        *(after - 1));
+          ? fmt::format("and start again from batch {} or earlier", event.since_batch)
+          : fmt::format(
+                "move the files numbered above {} out of the folder "
+                "checkpoints, and start again from that good one",
+                *(after - 1));
   return fmt::format(
       "that is far worse than the untrained model, most often from too high a learning rate: "
-      "lower it, {}{}; if this loss rises by design, set loss.on_level_shift to observe",
-      way_back, advice_to_take_back(event, history));
+      "lower it, {}; if this loss rises by design, set loss.on_level_shift to observe",
+      way_back);
 }
 
 std::string advice_on_level(const Trouble& trouble, const History& history) {
   const Event& event = trouble.event;
   if (event.action == Action::raise) {
-    return fmt::format("check the learning rate, and the data since batch {}{}; {}",
-                       event.since_batch, advice_to_take_back(event, history), if_planned);
+    return fmt::format("check the learning rate, and the data since batch {}; {}",
+                       event.since_batch, if_planned);
   }
   if (trouble.grade == Grade::gross) {
     return fmt::format("check the data since batch {}; {}", event.since_batch, if_planned);
   }
   if (event.action == Action::rollback) return std::string(if_planned);
-  if (trouble.is_planned) return "announce_change spares such a change the rollback";
+  if (trouble.is_planned) return "if you planned it, announce_change spares it the rollback";
   if (event.action == Action::observe && event.signal == loss_name &&
       trouble.grade == Grade::unusual && history.restore_points.empty()) {
     return fmt::format(
@@ -154,12 +150,16 @@ std::string advice_on(const Trouble& trouble, const History& history) {
   return "check the data of this batch";
 }
 
-std::string advice_on_giving_up(const Event& event, std::int64_t since_batch) {
-  const std::string range = fmt::format("{}-{}", since_batch, event.batch);
+std::string advice_on_giving_up(const Event& event) {
   return fmt::format(
-      "a restart stops here too: mend the data or the code and take the batches back with "
-      "`spikeguard include RUN {}`, or leave out the rest with `spikeguard exclude`{}{}",
-      range, std::isfinite(event.value) ? "; " : "", std::isfinite(event.value) ? if_planned : "");
+      "a restart would stop here too, so check the data, the code and the learning rate, since one "
+      "bad update can spoil all batches after it{}{}",
+      std::isfinite(event.value) ? "; " : "", std::isfinite(event.value) ? if_planned : "");
+}
+
+std::string advice_to_include(BatchRange range) {
+  return fmt::format("; once that is mended, `spikeguard include RUN {}-{}` takes the batches back",
+                     range.first, range.last);
 }
 
 std::string what_is_done(Action action, bool watched) {

@@ -11,8 +11,10 @@ namespace spikeguard {
 
 /// What to do next about a trouble whose action is set. Empty where nothing is needed.
 std::string advice_on(const Trouble& trouble, const History& history);
-/// The same when the skip budget, which has been running out since that batch, is spent.
-std::string advice_on_giving_up(const Event& event, std::int64_t since_batch);
+/// The same when the skip budget is spent.
+std::string advice_on_giving_up(const Event& event);
+/// The end of either, where these batches were excluded in vain.
+std::string advice_to_include(BatchRange range);
 
 /// All of a verdict with events, in one line. If `watched`, it says what would have been done.
 std::string describe(const Verdict& verdict, bool watched);

@@ -123,7 +123,8 @@ Verdict Guard::Impl::check(const Attempt& attempt) {
   for (const std::string& line : narrator_.lines_for(verdict)) tell(line);
   if (only_watches()) let_pass(verdict, attempt);
   if (verdict.applied) {
-    if (verdict.grad_norm == 0 && ++steps_without_gradient_ == 10 && options.enabled) {
+    if (verdict.grad_norm == 0 && verdict.events.empty() && ++steps_without_gradient_ == 10 &&
+        options.enabled) {
       tell("10 steps had no gradient at all; does backward reach the optimizer's parameters?");
     }
     // An optimizer can turn an element that was set to 0 into 0/0.
@@ -214,6 +215,11 @@ Verdict Guard::Impl::pass_over() {
   const SkipLine* line = exclusions().skip_at(batch);
   own.recall(line);
   if (line != nullptr) sequence.pass_over(detectors(), *line);
+  if (!exclusions().contains(batch + 1) || exclusions().skip_at(batch + 1) != nullptr) {
+    for (const RollbackLine* rollback : exclusions().rollbacks()) {
+      if (rollback->rollback.excluded.last == batch) sequence.pass_over(*rollback);
+    }
+  }
   const bool begins_range = batch == 0 || !exclusions().contains(batch - 1);
   if (begins_range && !narrator_.has_told_of_excluding(batch)) {
     tell(exclusions().contains(batch + 1)
