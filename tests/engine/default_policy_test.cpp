@@ -273,6 +273,35 @@ BOOST_AUTO_TEST_CASE(a_gross_gradient_is_clipped_and_then_refused_but_never_acce
   BOOST_CHECK_THROW(run.check(2, 1e6), TrainingSpikeException);
 }
 
+BOOST_AUTO_TEST_CASE(a_user_who_trains_on_every_loss_keeps_its_gross_gradient_clipped) {
+  Told run({.loss = {.on_spike = Action::observe}});
+  warm_up(run.guard, run.alone);
+  for (int batch = 0; batch < 40; ++batch) BOOST_TEST((run.check(1e6, 1e6).action == Action::clip));
+}
+
+BOOST_AUTO_TEST_CASE(garbage_that_grows_as_it_recurs_becomes_gross) {
+  const auto loss = [](std::int64_t batch, int) {
+    const bool is_bad = batch > 40 && batch % 50 == 0;
+    return is_bad ? 4 * std::pow(1.6, batch / 50) : 2 + jitter(batch);
+  };
+  const Outcome run(2000, loss);
+  for (std::int64_t batch = 0; batch < 2000; ++batch) {
+    if (loss(batch, 0) > 2500) BOOST_TEST(std::ranges::binary_search(run.refused, batch), batch);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_gross_shard_is_refused_after_nothing_but_zeros) {
+  const Outcome run(60, [](std::int64_t batch, int) { return batch / 10 == 4 ? 1e12 : 0; });
+  BOOST_TEST(run.refused == batches_from(40, 49));
+}
+
+BOOST_AUTO_TEST_CASE(no_value_under_the_usual_size_is_gross_however_tiny_the_loss_was) {
+  const Outcome run(300, [](std::int64_t batch, int) {
+    return (batch < 100 ? 1e-8 : 0.5) * (1 + jitter(batch));
+  });
+  BOOST_TEST((!run.raised && run.refused.size() <= 3));
+}
+
 // Damage
 
 double falling(std::int64_t batch) {
@@ -292,6 +321,28 @@ BOOST_AUTO_TEST_CASE(damage_in_steps_of_any_size_ends_the_run) {
     const Event& event = run.raised->events.front();
     BOOST_TEST((event.kind == EventKind::drift && event.expected < 3));
     BOOST_TEST((event.since_batch > 250 && event.since_batch < 600), event.since_batch);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(steady_stairs_are_no_series_of_planned_changes) {
+  for (const std::int64_t every : {0, 50}) {
+    const ScratchFolder folder;
+    ToyRun run{.options = {.directory = folder.path()},
+               .ranks = 1,
+               .steps = 2000,
+               .checkpoint_every = every};
+    run.trouble = [](std::int64_t, int, const Trained& model) {
+      return 2 * (std::pow(2, model.size() / 300) - 1);
+    };
+    BOOST_TEST(throws_saying<TrainingSpikeException>("untrained", [&] { run.run(); }), every);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_lenient_detector_puts_ruin_off_and_does_not_hide_it) {
+  for (const DetectorOptions& lenient :
+       {DetectorOptions{.threshold = 3 * DetectorOptions{}.threshold}, {.warmup = 2000}}) {
+    const auto loss = [](std::int64_t batch, int) { return diverging(batch, 1.005); };
+    BOOST_TEST(Outcome(3000, loss, 1, {.loss = {.detector = lenient}}).raised.has_value());
   }
 }
 
@@ -377,6 +428,20 @@ BOOST_AUTO_TEST_CASE(giving_up_on_damage_keeps_a_good_checkpoint_and_blames_no_b
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_run_that_keeps_one_checkpoint_keeps_one_from_early_in_the_damage_too) {
+  for (std::size_t begins = 300; begins < 316; begins += 5) {
+    const ScratchFolder folder;
+    ToyRun run{.options = {.directory = folder.path()}, .ranks = 1, .steps = 2000};
+    run.keep_checkpoints = 1;
+    run.trouble = [=](std::int64_t, int, const Trained& model) {
+      return static_cast<double>(std::max(model.size(), begins) - begins) / 100;
+    };
+    BOOST_CHECK_THROW(run.run(), TrainingSpikeException);
+    const auto kept = CheckpointFolder(folder / "checkpoints").batches();
+    BOOST_TEST((kept.size() == 2 && kept.front() <= 350), kept.front());
+  }
+}
+
 BOOST_AUTO_TEST_CASE(quick_damage_gets_one_rollback) {
   for (const bool is_of_the_data : {true, false}) {
     const ScratchFolder folder;
@@ -404,6 +469,15 @@ BOOST_AUTO_TEST_CASE(a_loss_term_that_is_switched_on_at_a_step_costs_one_rollbac
   ToyRun run{.options = {.directory = folder.path()}, .steps = 300};
   run.trouble = [](std::int64_t, int, const Trained& model) { return model.size() >= 80 ? 10 : 0; };
   BOOST_TEST((run.run() && says(run, "planned change") && record_of(run).rollback_count() == 1));
+}
+
+BOOST_AUTO_TEST_CASE(a_noisy_term_that_is_switched_on_is_a_clean_step_too) {
+  for (std::int64_t first = 200; first < 220; ++first) {
+    const Outcome run(600, [=](std::int64_t batch, int) {
+      return (batch < first ? 1 : 8) * (0.4 + (1.2 * chance(batch)));
+    });
+    BOOST_TEST(!run.raised, first);
+  }
 }
 
 BOOST_AUTO_TEST_CASE(a_change_that_one_rank_announces_costs_nothing) {
@@ -467,6 +541,37 @@ BOOST_AUTO_TEST_CASE(a_spike_that_was_taken_back_is_trained_on_and_a_nan_is_not)
   put_file(file, get_file(file) + R"({"type":"include","first":85,"last":88})" + "\n");
   run.run();
   BOOST_TEST((has_trained(run.trained, 85) && !has_trained(run.trained, 88)));
+}
+
+BOOST_AUTO_TEST_CASE(a_burst_that_was_taken_back_is_not_rolled_back_again) {
+  const ScratchFolder folder;
+  ToyRun run{.options = {.directory = folder.path()}, .steps = 200};
+  run.trouble = [](std::int64_t batch, int, const Trained&) { return batch / 6 == 15 ? 5 : 0; };
+  BOOST_TEST((run.run() && !has_trained(run.trained, 92)));
+  const auto file = exclusion_path(folder.path());
+  put_file(file, get_file(file) + R"({"type":"include","first":70,"last":100})" + "\n");
+  BOOST_TEST((run.run() && run.trained == batches_from(0, 199)));
+}
+
+BOOST_AUTO_TEST_CASE(the_advice_to_take_batches_back_leaves_out_what_the_user_excluded) {
+  const ScratchFolder folder;
+  exclude_by_hand(exclusion_path(folder.path()), {{{35, 37}, "private data"}}, [](auto&&) {});
+  ToyRun run{.options = {.directory = folder.path()}};
+  run.trouble = [](std::int64_t batch, int, const Trained&) {
+    return batch >= 30 ? not_a_number : 0;
+  };
+  BOOST_TEST(throws_saying<TrainingSpikeException>("RUN 30-34 38-53`", [&] { run.run(); }));
+}
+
+BOOST_AUTO_TEST_CASE(a_rollback_that_cannot_be_made_costs_no_batch_at_each_restart) {
+  const ScratchFolder folder;
+  ToyRun run{.options = {.directory = folder.path(), .loss = {.on_level_shift = Action::rollback}},
+             .checkpoint_every = 0};
+  run.trouble = [](std::int64_t batch, int, const Trained&) { return batch >= 50 ? 5 : 0; };
+  for (int start = 0; start < 3; ++start) {
+    BOOST_TEST(throws_saying<TrainingSpikeException>("no checkpoint", [&] { run.run(); }));
+    BOOST_TEST(record_of(run).lines().size() == 3U);
+  }
 }
 
 // Signals that are given now and then

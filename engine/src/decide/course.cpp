@@ -43,7 +43,6 @@ double allowance(double level, double stray) {
 }  // namespace
 
 void Course::push(double value, std::int64_t batch) {
-  if (rise_) accept_rise();
   if (filled_ == 0) block_batch_ = batch;
   block_[filled_++] = value;
   if (!has_start_) start_ = allowed_ = find_start();

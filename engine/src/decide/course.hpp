@@ -28,7 +28,7 @@ class Course {
     bool is_ruin = false;
   };
 
-  /// A value that was trained on. The rise that was pending is taken as reported.
+  /// A value that was trained on.
   void push(double value, std::int64_t batch);
   /// The detector has reported a rise, which is not to be reported here again.
   void note_reported_rise();
@@ -40,6 +40,8 @@ class Course {
   void forget_start();
   /// The run goes on in spite of the pending rise.
   void accept_rise();
+  /// The pending rise is not reported, and is found again if it lasts.
+  void put_off_rise() { rise_.reset(); }
 
   const std::optional<Rise>& rise() const { return rise_; }
   bool is_fresh() const { return blocks_ == 0 && filled_ == 0; }
@@ -47,6 +49,8 @@ class Course {
   double start() const { return start_; }
   /// The largest size among that and the levels that were allowed.
   double size() const;
+  /// The change from one value to the next while the run was well, as a share of the level.
+  double noise() const { return good_noise_; }
   /// Whether the last block was as good as the best stretch, within its noise.
   bool is_well() const { return unwell_blocks_ == 0; }
   /// The first batch of the last block that was.

@@ -101,7 +101,8 @@ std::optional<Trouble> trouble_of(const BatchScores& scores, std::size_t signal,
                   .onset = onset,
                   .has_lasted = experience.has_lasted(),
                   .is_moderate = experience.is_moderate(shown.value),
-                  .is_steady_step = !mean_flagged || experience.is_steady_step(*mean.value)};
+                  .is_steady_step = !mean_flagged || experience.is_steady_step(*mean.value),
+                  .is_at_a_meant_level = experience.is_at_a_meant_level()};
   // In a run that is going wrong, a higher threshold would only hide it.
   if (experience.course().is_well() && !experience.has_lasted()) {
     trouble.lenient_option = lenient_option(spec.options.detector, spec.prefix,

@@ -32,6 +32,7 @@ struct Trouble {
   /// As `Experience` has them.
   bool is_moderate = false;
   bool is_steady_step = false;
+  bool is_at_a_meant_level = false;
   /// The option that would have let it pass, where it is close enough to the limit to suggest one.
   std::string lenient_option;
   /// Set by the policy: a rollback has shown that this level is no damage.

@@ -21,6 +21,8 @@ constexpr double gross_level = 30;
 // Sizes further apart than this say nothing of each other: neither the usual size of a tiny signal,
 // nor the start of one that has since fallen that far.
 constexpr double far_apart = 1000;
+// A level up to this multiple of the start, or of an announced one, shows no damage.
+constexpr double near_meant = 1.5;
 
 // As in the detector, a level is the fourth flagged value in a row.
 constexpr std::int64_t before_a_level = 3;
@@ -60,20 +62,23 @@ double Experience::inside(double value) const {
 double Experience::size(const Recurrence& spikes) const {
   const double now = std::abs(level_);
   const double long_behind = touches_zero_ ? course_.size() : far_apart * std::max(now, usual_size);
-  return std::max({std::min(course_.size(), long_behind), now, spikes.ceiling(clock_)});
+  const double met = std::max(std::min(course_.size(), long_behind), now);
+  // Bounded, or garbage that grows as it recurs would raise the measure without end.
+  return std::max(met, std::min(spikes.ceiling(clock_), alike * std::max(met, usual_size)));
 }
 
 double Experience::gross_excess(const Recurrence& spikes, bool lasts) const {
-  const double met = size(spikes);
-  const double ratio = lasts ? gross_level : gross_loss;
+  // Nothing but zeros says little of the size to come.
+  const double met = size(spikes) > 0 ? size(spikes) : far_apart * usual_size;
+  if (is_gradient_) return gross_gradient * std::max(met, usual_size);
   const double least = lasts && !touches_zero_ ? std::min(usual_size, far_apart * met) : usual_size;
-  return (is_gradient_ ? gross_gradient : ratio) * std::max(met, least);
+  return std::max((lasts ? gross_level : gross_loss) * std::max(met, least), usual_size);
 }
 
 bool Experience::is_gross(double value, const Recurrence& spikes, bool lasts) const {
   // A user who chose to train on every spike, or to clip it, gets just that.
   const bool trains_on_all = signal_.options.on_spike.value_or(Action::skip) < Action::skip;
-  return !trains_on_all && !is_changing_ && size(spikes) > 0 &&
+  return !trains_on_all && !is_changing_ && trained_ > 0 &&
          excess(value) > gross_excess(spikes, lasts);
 }
 
@@ -178,8 +183,13 @@ bool Experience::teaches_detector(const MeanScore& mean) const {
 bool Experience::has_lasted() const { return std::max(in_row_, own_in_row_) >= before_a_level; }
 
 bool Experience::is_steady_step(double value) const {
+  const double spread = same * (1 + (alike * course_.noise()));
   return in_row_ > 0 && course_.is_steady() &&
-         std::max(row_high_, excess(value)) <= same * std::min(row_low_, excess(value));
+         std::max(row_high_, excess(value)) <= spread * std::min(row_low_, excess(value));
+}
+
+bool Experience::is_at_a_meant_level() const {
+  return level_ <= near_meant * std::max({std::abs(course_.start()), announced_, usual_size});
 }
 
 bool Experience::is_moderate(double value) const {
@@ -228,6 +238,7 @@ void Experience::learn(std::int64_t batch, const MeanScore& mean,
                        std::span<const FlaggedValue> flagged, bool applied) {
   if (!mean.value || !std::isfinite(*mean.value)) return;
   const double value = *mean.value;
+  if (applied) settle_rise();
   learn_own(flagged);
   if (applied || mean.judgement.event) learn_mean(mean, value);
   batches_[clock_++ % std::ssize(batches_)] = batch;
@@ -239,11 +250,21 @@ void Experience::learn(std::int64_t batch, const MeanScore& mean,
   ++trained_;
   touches_zero_ = touches_zero_ || (value <= 0 && signal_.options.detector.mode == Mode::min);
   const double expected = mean.judgement.expected;
+  if (is_changing_) announced_ = std::max(announced_, inside(value));
   if (std::exchange(is_changing_, false) || std::isnan(expected) ||
       (mean.judgement.event && mean.judgement.event != EventKind::spike)) {
     level_ = inside(value);
   } else {
     level_ = trained_ <= before_a_level + 1 ? course_.start() : inside(expected);
+  }
+}
+
+// A rise that the user's lenience kept from being reported has to go on adding up.
+void Experience::settle_rise() {
+  if (is_loss_ && !rise()) {
+    course_.put_off_rise();
+  } else {
+    course_.accept_rise();
   }
 }
 
@@ -287,7 +308,8 @@ void Experience::learn_mean(const MeanScore& mean, double value) {
     spikes_.note({clock_, size}, false);
   }
   if (mean.judgement.event) {
-    if (is_jump(mean.judgement) && is_steady_step(value) && is_moderate(value)) {
+    if (is_jump(mean.judgement) && is_steady_step(value) && is_moderate(value) &&
+        is_at_a_meant_level()) {
       course_.allow(inside(value));
     }
     const double rise = std::max(inside(value) - inside(mean.judgement.expected), 0.0);
@@ -323,6 +345,7 @@ void Experience::for_each_field(Self& self, Visit visit) {
   visit("clock", self.clock_);
   visit("trained", self.trained_);
   visit("level", self.level_);
+  visit("announced", self.announced_);
   visit("touches_zero", self.touches_zero_);
   visit("is_changing", self.is_changing_);
   visit("in_row", self.in_row_);

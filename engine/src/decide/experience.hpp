@@ -50,6 +50,9 @@ class Experience {
   /// Whether a level shift to this value goes from one steady level to another, as a planned change
   /// does.
   bool is_steady_step(double value) const;
+  /// Whether the signal is near its start or an announced level, or better. A step up from any
+  /// other level is one more stair, however steady.
+  bool is_at_a_meant_level() const;
   /// Whether it is within an order of magnitude of what the run has met.
   bool is_moderate(double value) const;
   Onset onset(std::int64_t batch, std::int64_t age, const Exclusions& exclusions) const;
@@ -82,6 +85,7 @@ class Experience {
   Grade grade_spike(double value, const Judgement& judgement, const Recurrence& spikes) const;
   Grade grade_rise(double value, const Judgement& judgement) const;
   bool is_gross(double value, const Recurrence& spikes, bool lasts) const;
+  void settle_rise();
   void learn_own(std::span<const FlaggedValue> flagged);
   void learn_mean(const MeanScore& mean, double value);
   template <class Self, class Visit>
@@ -100,6 +104,8 @@ class Experience {
   std::array<std::int64_t, 8> batches_{};
   /// What the detector last expected, in the direction in which larger is worse.
   double level_ = 0;
+  /// The worst level that began with an announced change.
+  double announced_ = 0;
   bool touches_zero_ = false;
   bool is_changing_ = false;
   Course course_;

@@ -24,7 +24,8 @@ Action Policy::action_on_spike(const Trouble& trouble, const History& history) c
     return chosen == Action::clip && event.limit <= 0 ? Action::observe : *chosen;
   }
   if (trouble.grade == Grade::gross) {
-    return is_gradient && !trouble.has_lasted && event.limit > 0 ? Action::clip : Action::skip;
+    const bool may_clip = !trouble.has_lasted || options_->loss.on_spike == Action::observe;
+    return is_gradient && may_clip && event.limit > 0 ? Action::clip : Action::skip;
   }
   if (!std::isfinite(event.value)) return Action::skip;
   // A user who takes a batch back has looked at it.
@@ -65,8 +66,10 @@ Action Policy::wanted_action(const Trouble& trouble, const History& history) con
   if (event.kind == EventKind::drift) return signal.on_drift;
   if (event.kind != EventKind::level_shift) return action_on_spike(trouble, history);
 
-  const bool by_default =
-      has_checkpoints && event.signal == loss_name && trouble.grade >= Grade::unusual;
+  const bool is_suspect =
+      trouble.grade == Grade::gross ||
+      (trouble.grade == Grade::unusual && !history.exclusions.was_included(event.since_batch));
+  const bool by_default = has_checkpoints && event.signal == loss_name && is_suspect;
   const Action action =
       signal.on_level_shift.value_or(by_default ? Action::rollback : Action::observe);
   if (trouble.grade != Grade::gross) return action;
@@ -94,7 +97,8 @@ void Policy::try_rollback(Verdict& verdict, Trouble& trouble, const History& his
   } else {
     event.action = Action::observe;
     // A level that is still climbing has stayed only because the rollback was too short.
-    trouble.is_planned = plan.level_stayed && trouble.is_steady_step;
+    trouble.is_planned = plan.level_stayed && trouble.is_steady_step &&
+                         (plan.is_of_the_data || trouble.is_at_a_meant_level);
   }
   if (may_go_on && plan.level_stayed && !trouble.is_steady_step) {
     plan.why_not = "the level is still there after a rollback";
@@ -147,7 +151,12 @@ void Policy::count_skip(std::int64_t batch) {
 std::string Policy::advice_to_take_back(std::int64_t since, std::int64_t batch,
                                         const History& history) const {
   since = excluded_in_vain_since(history.exclusions, since, options_->budget.window);
-  return since < batch ? advice_to_include({since, batch}) : "";
+  if (since >= batch) return {};
+  BatchSet in_vain;
+  in_vain.insert({since, batch});
+  // What the user excluded is no mistake of the guard's.
+  for (const BatchRange range : history.exclusions.by_hand().ranges()) in_vain.erase(range);
+  return advice_to_include(in_vain.ranges());
 }
 
 void Policy::settle(Verdict& verdict, const History& history) {

@@ -121,7 +121,8 @@ RollbackPlan plan_rollback(const Trouble& trouble, const GuardOptions& guard_opt
   if (is_level && earlier != nullptr && earlier->event.kind == event.kind) {
     if (has_stayed(trouble, *earlier, exclusions)) {
       return {.why_not = "the level is still there after a rollback, so it comes from the data",
-              .level_stayed = true};
+              .level_stayed = true,
+              .is_of_the_data = true};
     }
     if (is_back_at_its_step(trouble, *earlier, options.lookback, exclusions)) {
       return {.why_not =

@@ -21,6 +21,8 @@ struct RollbackPlan {
   std::string why_not;
   /// A rollback did not remove this level, so it belongs to the data or the recipe.
   bool level_stayed = false;
+  /// It did not go even for one batch, which only data can do.
+  bool is_of_the_data = false;
   /// Every rollback removed this level, and it came back. It must not be accepted.
   bool is_damage = false;
 };

@@ -17,6 +17,10 @@ bool is_worth_a_retry(const Event& event) {
          event.action != Action::observe;
 }
 
+bool is_drift_of_loss(const Trouble& trouble) {
+  return trouble.event.kind == EventKind::drift && trouble.event.signal == loss_name;
+}
+
 // Under a loss scaler, non-finite gradients of a finite loss are no event. Removes them.
 bool take_scaler_overflow(std::vector<Trouble>& troubles, std::span<const RankReport> reports) {
   for (const RankReport& report : reports) {
@@ -82,6 +86,7 @@ Verdict Sequence::decide(Job& job, const Position& position, std::span<const Ran
   bool batch_is_to_blame = true;
   if (verdict.applied && !is_announced && options_.enabled) {
     if (auto rise = find_slow_rise(scores)) {
+      std::erase_if(troubles, is_drift_of_loss);
       troubles.insert(troubles.begin(), std::move(*rise));
       policy_.decide(verdict, troubles, job.history());
       batch_is_to_blame = verdict.applied;
@@ -195,7 +200,8 @@ void Sequence::refuse(Job& job, const Position& position, const Verdict& verdict
   if (!batch_is_to_blame || cause.signal == weights_name) return;
   if (gave_up && policy_.is_over_budget(position.batch))
     return learn_refused(job.detectors(), skip);
-  if (gave_up && exclusions.last_rollback() != nullptr) return;
+  const bool is_lasting = cause.kind == EventKind::level_shift || cause.kind == EventKind::drift;
+  if (gave_up && (is_lasting || exclusions.last_rollback() != nullptr)) return;
 
   std::vector<ExclusionLine> lines{skip};
   if (cause.action == Action::raise) {

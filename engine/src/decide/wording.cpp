@@ -157,9 +157,11 @@ std::string advice_on_giving_up(const Event& event) {
       std::isfinite(event.value) ? "; " : "", std::isfinite(event.value) ? if_planned : "");
 }
 
-std::string advice_to_include(BatchRange range) {
-  return fmt::format("; once that is mended, `spikeguard include RUN {}-{}` takes the batches back",
-                     range.first, range.last);
+std::string advice_to_include(std::span<const BatchRange> ranges) {
+  if (ranges.empty()) return {};
+  std::string text = "; once that is mended, `spikeguard include RUN";
+  for (const BatchRange range : ranges) text += fmt::format(" {}-{}", range.first, range.last);
+  return text + "` takes the batches back";
 }
 
 std::string what_is_done(Action action, bool watched) {

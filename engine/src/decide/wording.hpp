@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 
 #include "decide/rollback_plan.hpp"
@@ -14,7 +15,7 @@ std::string advice_on(const Trouble& trouble, const History& history);
 /// The same when the skip budget is spent.
 std::string advice_on_giving_up(const Event& event);
 /// The end of either, where these batches were excluded in vain.
-std::string advice_to_include(BatchRange range);
+std::string advice_to_include(std::span<const BatchRange> ranges);
 
 /// All of a verdict with events, in one line. If `watched`, it says what would have been done.
 std::string describe(const Verdict& verdict, bool watched);

@@ -26,7 +26,9 @@ constexpr std::int64_t detection_delay = 16;
 std::vector<std::int64_t> worth_keeping(const std::vector<std::int64_t>& points, int keep,
                                         std::int64_t reach, const Course& loss) {
   const auto too_young = std::ranges::upper_bound(points, points.back() - reach);
-  const auto unproven = std::ranges::upper_bound(points, loss.good_batch());
+  // With none from the good stretch, the oldest has met the least damage.
+  const auto unproven = std::max(std::ranges::upper_bound(points, loss.good_batch()),
+                                 points.begin() + (loss.is_well() ? 0 : 1));
   std::vector<std::int64_t> kept;
   for (auto point = points.begin(); point != points.end(); ++point) {
     const bool anchors = keep > 1 && (point == too_young || point + 1 == too_young);

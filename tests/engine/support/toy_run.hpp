@@ -32,6 +32,7 @@ struct ToyRun {
   /// The job dies before this batch, once.
   std::int64_t dies_at = -1;
   Files* files = &real_files();
+  int keep_checkpoints = 3;
 
   Trained trained;
   std::map<std::int64_t, double> lr_scales;
@@ -56,7 +57,7 @@ struct ToyRun {
 
   bool run_rank(Communicator& communicator) {
     const auto guard = GuardInternals::make(communicator, quietly(options, &reports), *files);
-    Checkpoints checkpoints(*guard, communicator, checkpoint_every, 3, *files);
+    Checkpoints checkpoints(*guard, communicator, checkpoint_every, keep_checkpoints, *files);
     Trained model = unpack(checkpoints.resume().value_or(detail::SavedState{}).shared);
     while (guard->position().step < steps) {
       if (checkpoints.due()) {
