@@ -180,6 +180,32 @@ BOOST_AUTO_TEST_CASE(a_spike_that_gives_back_little_of_what_was_learnt_is_traine
   BOOST_TEST((run.events.size() == 2 && run.refused == Batches{800}));
 }
 
+BOOST_AUTO_TEST_CASE(a_spike_under_the_start_is_trained_on_if_its_gradient_is_ordinary) {
+  const auto action_at = [](double loss, std::optional<double> norm, int ranks,
+                            const GuardOptions& options = {}) {
+    SimulatedJob job(options, ranks);
+    for (std::int64_t batch = 0;; ++batch) {
+      const double level = 2 + (8 * std::exp(static_cast<double>(-batch) / 30));
+      for (int rank = 0; rank < ranks; ++rank) {
+        const bool is_hard = batch == 300 && rank == 0;
+        job.observe(rank, loss_signal, is_hard ? loss : level + jitter(batch, rank));
+        if (norm) job.observe(rank, grad_norm_signal, is_hard ? *norm : 1 + jitter(batch, rank));
+      }
+      const Verdict verdict = job.check();
+      if (batch < 300) continue;
+      BOOST_TEST(!verdict.events.empty());
+      return verdict.action;
+    }
+  };
+  for (const int ranks : {1, 4}) {
+    BOOST_TEST((action_at(6, 1, ranks) == Action::observe));
+    BOOST_TEST((action_at(12, 1, ranks) == Action::skip));
+    BOOST_TEST((action_at(6, 5, ranks) == Action::skip));
+    BOOST_TEST((action_at(6, std::nullopt, ranks) == Action::skip));
+    BOOST_TEST((action_at(6, 1, ranks, {.loss = {.on_spike = Action::skip}}) == Action::skip));
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_gradient_is_clipped_only_an_order_of_magnitude_out) {
   Told run;
   warm_up(run.guard, run.alone);

@@ -59,7 +59,7 @@ def test_the_guard_is_invisible_on_a_healthy_run_and_after_a_transient_fault(tra
     assert summary(tmp_path / "run")["largest_activation"]["value"] > 0
 
 
-@pytest.mark.parametrize(("ranks", "seed"), [(1, 1), (2, 0), (4, 2)])
+@pytest.mark.parametrize(("ranks", "seed"), [(1, 1), (2, 0), (4, 0), (4, 2)])
 def test_the_default_model_trains_as_it_does_unguarded(mpirun, tmp_path, ranks, seed):
     for out, *flags in (["guarded"], ["plain", "--no-guard"]):
         command = ["spikeguard-train", "--out", out, "--steps", 150, "--seed", seed, *flags]

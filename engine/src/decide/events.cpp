@@ -55,6 +55,23 @@ Flaggers flaggers_of(const BatchScores& scores, std::size_t signal, EventKind ki
   return flaggers;
 }
 
+// Training does not make garbage easier, and an ordinary gradient makes an ordinary update.
+bool is_only_a_hard_batch(const BatchScores& scores) {
+  const MeanScore& gradient = scores.means[grad_norm_signal];
+  if (!gradient.value || gradient.is_event()) return false;
+  const auto is_slight = [&](double loss) {
+    return scores.experience[loss_signal].is_slight_beside_ordinary_gradient(loss);
+  };
+  for (const RankReport& report : scores.reports) {
+    for (const Flag& flag : report.flags) {
+      if (flag.signal == grad_norm_signal && flag.grade != Grade::known) return false;
+      if (flag.signal == loss_signal && !is_slight(flag.value)) return false;
+    }
+  }
+  const auto mean = scores.means[loss_signal].value;
+  return mean && is_slight(*mean);
+}
+
 void add_cause(const BatchScores& scores, const RankReport* worst, Event& event) {
   if (scores.reports.empty()) return;
   if (worst == nullptr) {
@@ -103,6 +120,10 @@ std::optional<Trouble> trouble_of(const BatchScores& scores, std::size_t signal,
                   .is_moderate = experience.is_moderate(shown.value),
                   .is_steady_step = !mean_flagged || experience.is_steady_step(*mean.value),
                   .is_at_a_meant_level = experience.is_at_a_meant_level()};
+  if (signal == loss_signal && kind == EventKind::spike && trouble.grade == Grade::unusual &&
+      is_only_a_hard_batch(scores)) {
+    trouble.grade = Grade::mild;
+  }
   // In a run that is going wrong, a higher threshold would only hide it.
   if (experience.course().is_well() && !experience.has_lasted()) {
     trouble.lenient_option = lenient_option(spec.options.detector, spec.prefix,

@@ -59,6 +59,10 @@ double Experience::inside(double value) const {
   return std::clamp(worse_direction(signal_.options.detector.mode) * value, -1e300, 1e300);
 }
 
+bool Experience::is_like_the_level(double value) const {
+  return excess(value) <= (alike - 1) * std::abs(level_);
+}
+
 double Experience::size(const Recurrence& spikes) const {
   const double now = std::abs(level_);
   const double long_behind = touches_zero_ ? course_.size() : far_apart * std::max(now, usual_size);
@@ -91,9 +95,13 @@ bool Experience::is_slight(double value, const Judgement& judgement) const {
   // After nothing but one value there is no margin, and any other value would be a spike.
   if (judgement.limit == judgement.expected) return true;
   if (touches_zero_ && excess(value) <= usual_size) return true;
-  const bool is_like_the_level = excess(value) <= (alike - 1) * std::abs(level_);
-  if (is_gradient_) return is_like_the_level || inside(value) <= course_.start();
-  return is_like_the_level && gives_back_little(value);
+  if (is_gradient_) return is_like_the_level(value) || inside(value) <= course_.start();
+  return is_like_the_level(value) && gives_back_little(value);
+}
+
+bool Experience::is_slight_beside_ordinary_gradient(double value) const {
+  return is_on_ && !signal_.options.on_spike && is_like_the_level(value) &&
+         inside(value) < course_.start();
 }
 
 Grade Experience::grade_spike(double value, const Judgement& judgement,

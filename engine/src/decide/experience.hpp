@@ -55,6 +55,8 @@ class Experience {
   bool is_at_a_meant_level() const;
   /// Whether it is within an order of magnitude of what the run has met.
   bool is_moderate(double value) const;
+  /// Whether a spike to this value is slight if its batch has an ordinary gradient.
+  bool is_slight_beside_ordinary_gradient(double value) const;
   Onset onset(std::int64_t batch, std::int64_t age, const Exclusions& exclusions) const;
   const Course& course() const { return course_; }
   /// The course's pending rise, in the signal's own direction.
@@ -78,6 +80,7 @@ class Experience {
  private:
   double inside(double value) const;
   double excess(double value) const { return inside(value) - level_; }
+  bool is_like_the_level(double value) const;
   double size(const Recurrence& spikes) const;
   double gross_excess(const Recurrence& spikes, bool lasts) const;
   bool is_slight(double value, const Judgement& judgement) const;
