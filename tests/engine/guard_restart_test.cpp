@@ -4,7 +4,7 @@
 #include <boost/test/unit_test.hpp>
 
 #include "engine/support/file_checks.hpp"
-#include "engine/support/toy_run.hpp"
+#include "engine/support/policy_trials.hpp"
 #include "record/exclusion_file.hpp"
 
 BOOST_AUTO_TEST_SUITE(guard_restart)
@@ -12,18 +12,12 @@ BOOST_AUTO_TEST_SUITE(guard_restart)
 using namespace spikeguard;
 using namespace spikeguard::test;
 
-constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
-
 std::string record_of(const ToyRun& run) {
   return get_file(run.options.directory / exclusion_file_name);
 }
 
 void append_line(const ToyRun& run, const std::string& line) {
   put_file(run.options.directory / exclusion_file_name, record_of(run) + line + "\n");
-}
-
-bool says(const ToyRun& run, const std::string& words) {
-  return run.reports.find(words) != std::string::npos;
 }
 
 int below(int bound, std::mt19937& random) { return static_cast<int>(random() % bound); }
@@ -45,6 +39,29 @@ auto random_trouble(unsigned seed) {
   };
 }
 
+// A run that dies at these batches, and one from scratch with the record, must end as an unbroken
+// one does. Returns what that one trained on.
+Trained check_restarts(const std::function<ToyRun(const std::string&)>& make,
+                       const Batches& deaths) {
+  ToyRun unbroken = make("unbroken");
+  unbroken.run();
+  ToyRun broken = make("broken");
+  for (const std::int64_t batch : deaths) {
+    broken.dies_at = batch;
+    broken.run();
+  }
+  broken.run();
+  ToyRun repeated = make("repeated");
+  repeated.options.excluded = unbroken.options.directory;
+  repeated.run();
+  for (const ToyRun* run : {&broken, &repeated}) {
+    BOOST_TEST(run->trained == unbroken.trained);
+    BOOST_TEST(run->final_state == unbroken.final_state);
+    BOOST_TEST(record_of(*run) == record_of(unbroken));
+  }
+  return unbroken.trained;
+}
+
 BOOST_AUTO_TEST_CASE(any_restart_ends_as_the_unbroken_run_and_adds_nothing) {
   for (unsigned seed = 0; seed < 12; ++seed) {
     BOOST_TEST_INFO_SCOPE("seed " << seed);
@@ -55,25 +72,43 @@ BOOST_AUTO_TEST_CASE(any_restart_ends_as_the_unbroken_run_and_adds_nothing) {
                     .trouble = random_trouble(seed),
                     .files = &fast_disk};
     };
-    ToyRun unbroken = make("unbroken");
-    unbroken.run();
-    BOOST_TEST(unbroken.trained.back() > 105);
-
-    ToyRun broken = make("broken");
     std::mt19937 random(seed);
-    for (std::int64_t batch = 0; batch < 100; batch += 1 + below(20, random)) {
-      broken.dies_at = batch;
-      broken.run();
-    }
-    broken.run();
-    ToyRun repeated = make("repeated");
-    repeated.options.excluded = unbroken.options.directory;
-    repeated.run();
-    for (const ToyRun* run : {&broken, &repeated}) {
-      BOOST_TEST(run->trained == unbroken.trained);
-      BOOST_TEST(run->final_state == unbroken.final_state);
-      BOOST_TEST(record_of(*run) == record_of(unbroken));
-    }
+    Batches deaths;
+    for (std::int64_t batch = 0; batch < 100; batch += 1 + below(20, random))
+      deaths.push_back(batch);
+    BOOST_TEST(check_restarts(make, deaths).back() > 105);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_restart_takes_the_same_decisions_whatever_the_run_has_met) {
+  for (unsigned seed = 0; seed < 6; ++seed) {
+    BOOST_TEST_INFO_SCOPE("seed " << seed);
+    std::mt19937 random(seed);
+    const auto among = [&](int low, int high) {
+      return low + static_cast<int>(random() % (high - low));
+    };
+    const std::int64_t shard = among(5, 250);
+    const std::int64_t spoils = among(30, 250);
+    const std::size_t switched_on = among(30, 250);
+    const double share = among(0, 12) / 100.0;
+    const auto trouble = [=](std::int64_t batch, int rank, const Trained& model) {
+      return (chance(batch, rank) < share ? 3 : 0) +
+             (batch >= shard && batch < shard + 6 ? 1e5 : 0) +
+             (has_trained(model, spoils) ? 60 : 0) + (model.size() >= switched_on ? 2 : 0) +
+             (static_cast<double>(model.size()) / 400);
+    };
+    const ScratchFolder folder;
+    FaultyFiles fast_disk;
+    const auto make = [&](const std::string& name) {
+      return ToyRun{.options = {.directory = folder / name},
+                    .steps = 300,
+                    .checkpoint_every = 25,
+                    .trouble = trouble,
+                    .files = &fast_disk};
+    };
+    Batches deaths;
+    for (std::int64_t batch = 0; batch < 300; batch += among(1, 60)) deaths.push_back(batch);
+    check_restarts(make, deaths);
   }
 }
 

@@ -86,4 +86,8 @@ inline bool has_trained(const Trained& model, std::int64_t batch) {
   return std::ranges::binary_search(model, batch);
 }
 
+inline bool says(const ToyRun& run, const std::string& words) {
+  return run.reports.find(words) != std::string::npos;
+}
+
 }  // namespace spikeguard::test
