@@ -88,7 +88,7 @@ bool Experience::is_gross(double value, const Recurrence& spikes, bool lasts) co
 
 bool Experience::gives_back_little(double value) const {
   return excess(value) <= (course_.start() - level_) / alike &&
-         excess(value) <= std::max((alike - 1) * std::abs(level_), usual_size);
+         (is_like_the_level(value) || excess(value) <= usual_size);
 }
 
 bool Experience::is_slight(double value, const Judgement& judgement) const {
