@@ -21,7 +21,7 @@ class Objective {
   spikeguard::Loss loss(const spikeguard::MicroBatch& batch) {
     const auto drill = batch[2].cpu();
     const auto faults = static_cast<std::uint64_t>(drill[0].item<std::int64_t>());
-    if (model_->is_training()) update_is_bad_ = (faults & bad_update) != 0;
+    if (torch::GradMode::is_enabled()) update_is_bad_ = (faults & bad_update) != 0;
     // With more ranks than samples, some have none.
     if (batch[0].size(0) == 0) return {torch::Tensor(), 0};
 

@@ -39,6 +39,14 @@ Json summary_json(const Outcome& outcome) {
   if (const auto& peak = outcome.largest_activation) {
     json["largest_activation"] = {{"value", peak->value}, {"module", peak->module}};
   }
+  if (const auto& recovery = outcome.recovery) {
+    json["recovery"] = {{"returns", recovery->returns},
+                        {"dropped_samples", recovery->dropped_samples},
+                        {"cap", recovery->cap ? Json(*recovery->cap) : Json()},
+                        {"experiments", recovery->experiments},
+                        {"redone", recovery->redone},
+                        {"budget", recovery->budget}};
+  }
   return json;
 }
 

@@ -23,6 +23,7 @@ struct Outcome {
   std::optional<spikeguard::ActivationPeak> largest_activation;
   int ranks = 1;
   std::uint64_t weights_hash = 0;
+  std::optional<spikeguard::RecoverySummary> recovery;
 };
 
 void print_step(const Settings& settings, std::int64_t step, const spikeguard::Verdict& verdict,

@@ -58,9 +58,10 @@ class Samples final : public spikeguard::DataSource {
     random.discard(first);
     const auto windows = torch::empty({count, settings_.context + 1}, torch::kByte);
     const std::span bytes(static_cast<char*>(windows.data_ptr()), windows.numel());
+    offsets_.clear();
     for (std::int64_t sample = 0; sample < count; ++sample) {
-      text_.read(first_ + static_cast<std::int64_t>(random() % starts_),
-                 bytes.subspan(sample * windows.size(1), windows.size(1)));
+      offsets_.push_back(first_ + static_cast<std::int64_t>(random() % starts_));
+      text_.read(offsets_.back(), bytes.subspan(sample * windows.size(1), windows.size(1)));
     }
     if ((faults & garbage) != 0) {
       std::ranges::generate(bytes, [&] { return static_cast<char>(random()); });
@@ -69,6 +70,16 @@ class Samples final : public spikeguard::DataSource {
     return spikeguard::MicroBatch{tokens.narrow(1, 0, settings_.context),
                                   tokens.narrow(1, 1, settings_.context),
                                   torch::tensor({static_cast<std::int64_t>(faults), drawn_})};
+  }
+
+  /// A sample goes by its offset in the text.
+  std::vector<std::int64_t> indices() const override { return offsets_; }
+
+  /// The drill is no sample's own.
+  static spikeguard::MicroBatch select(const spikeguard::MicroBatch& batch,
+                                       std::span<const std::int64_t> places) {
+    const auto rows = torch::tensor(std::vector(places.begin(), places.end()));
+    return {batch[0].index_select(0, rows), batch[1].index_select(0, rows), batch[2]};
   }
 
  private:
@@ -81,6 +92,7 @@ class Samples final : public spikeguard::DataSource {
   std::int64_t first_ = 0;
   std::int64_t starts_ = 0;
   std::int64_t drawn_ = 0;
+  std::vector<std::int64_t> offsets_;
 };
 
 }  // namespace example

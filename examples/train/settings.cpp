@@ -51,6 +51,7 @@ void add_flags(CLI::App& app, Settings& s) {
   run.add("--excluded", s.excluded, "FILE", "Take over another run's excluded batches");
   run.add("--no-guard", s.no_guard, "Judge nothing. Batches on record are still left out");
   run.add("--watch", s.watch, "Report what the guard would do, and train as with --no-guard");
+  run.add("--recover", s.recover, "Find the cause of a trouble by experiment, and mend that");
   run.add("--lookback", s.lookback, "N",
           "Earlier batches that a raise (default 0) or a rollback (default 8) also excludes");
   run.add("--rollback-lr-scale", s.rollback_lr_scale, "X",
@@ -142,6 +143,7 @@ spikeguard::GuardOptions guard_options(const Settings& settings) {
   options.excluded = settings.excluded;
   options.enabled = !settings.no_guard;
   options.watch = options.watch || settings.watch;
+  options.recover = options.recover || settings.recover;
   options.max_grad_norm = settings.clip.value_or(options.max_grad_norm.value_or(1));
   if (options.max_grad_norm == 0) options.max_grad_norm.reset();
   if (settings.lookback) options.lookback = options.rollback.lookback = *settings.lookback;

@@ -32,6 +32,7 @@ struct Settings {
   spikeguard::GuardFlags guard;
   bool no_guard = false;
   bool watch = false;
+  bool recover = false;
   std::string excluded;
   std::optional<int> lookback;
   std::optional<double> rollback_lr_scale;

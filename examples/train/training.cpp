@@ -68,7 +68,8 @@ spikeguard::TrainerOptions trainer_options(const Settings& settings, const Text&
                            .warn_above = settings.warn_activation}},
       .debug = {.detect_anomaly = settings.detect_anomaly,
                 .diagnose = !settings.no_diagnosis,
-                .keep_evidence = settings.save_evidence ? evidence_to_keep : 0}};
+                .keep_evidence = settings.save_evidence ? evidence_to_keep : 0},
+      .select = Samples::select};
   options.guard.data_order = {
       .seed = settings.seed, .global_batch_size = settings.batch_size, .data_size = text.size()};
   return options;
@@ -119,7 +120,8 @@ void run_training(const Settings& settings, spikeguard::Communicator& communicat
             .val_loss = summary.val_loss,
             .largest_activation = summary.largest_activation,
             .ranks = communicator.size(),
-            .weights_hash = hash_weights(*own.model)});
+            .weights_hash = hash_weights(*own.model),
+            .recovery = summary.recovery});
     return std::string();
   });
 }

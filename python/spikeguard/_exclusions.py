@@ -4,7 +4,7 @@ import json
 import operator
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -24,6 +24,11 @@ class Exclusions:
 
     An `include` line among them takes its range out of the lines before it.
     """
+    samples: list[int] = field(default_factory=list)
+    """The dataset indices of the samples that `recover` has dropped, sorted and each once.
+
+    Those whose loader could not tell an index are only in `lines`, by batch and place.
+    """
 
     def __iter__(self) -> Iterator[int]:
         return chain.from_iterable(self.ranges)
@@ -39,9 +44,11 @@ class Exclusions:
 
 def read_exclusions(path: PathLike) -> Exclusions:
     """Reads an excluded-batches file, or a run folder's, without locking or changing it."""
-    ranges, lines = _engine.read_exclusions(path, report)
+    ranges, lines, samples = _engine.read_exclusions(path, report)
     return Exclusions(
-        [range(first, last + 1) for first, last in ranges], [json.loads(line) for line in lines]
+        [range(first, last + 1) for first, last in ranges],
+        [json.loads(line) for line in lines],
+        samples,
     )
 
 

@@ -49,6 +49,12 @@ class RollbackOptions(TypedDict, total=False):
     lr_batches: int
 
 
+class RecoveryOptions(TypedDict, total=False):
+    budget: float
+    max_attempts: int
+    signal: str
+
+
 class DataOrder(TypedDict, total=False):
     seed: int | None
     global_batch_size: int | None
@@ -75,6 +81,8 @@ class RunOptions(Options, total=False):
     data_order: DataOrder
     enabled: bool
     watch: bool
+    recover: bool
+    recovery: RecoveryOptions
     tensorboard: bool
 
 

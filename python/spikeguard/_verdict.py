@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Action = Literal["observe", "clip", "zero", "skip", "rollback", "raise"]
+Cause = Literal["hardware", "samples", "data", "state", "recipe"]
 EventKind = Literal["spike", "non_finite", "drift", "level_shift"]
 Stop = Literal["end_of_data", "uneven_data", "requested"]
 
@@ -52,7 +53,10 @@ class Event:
 
 @dataclass(frozen=True)
 class Rollback:
-    """A return to the checkpoint at `to_batch`, which excludes the batches `first` to `last`."""
+    """A return to the checkpoint at `to_batch`, which excludes the batches `first` to `last`.
+
+    A return under `recover` excludes nothing, and `last` is then below `first`.
+    """
 
     to_batch: int
     first: int
@@ -75,7 +79,7 @@ class Verdict:
     grad_norm: float
     """The norm of the averaged gradient before `max_grad_norm` clips it; NaN if not measured."""
     lr_scale: float
-    """What the learning rate is multiplied by in this step: 1, except after a rollback."""
+    """What the learning rate is multiplied by in this step: 1, except under a cut or a cap."""
     excluded: bool
     """The batch was already excluded."""
     overflow: bool
@@ -83,7 +87,11 @@ class Verdict:
     stop: Stop | None
     rollback: Rollback | None
     reason: str
-    """Why the loop stops, or why the guard raises where the events alone would not."""
+    """Why the loop stops, or why the guard acts as the events alone would not have it."""
+    cause: Cause | None = None
+    """Under `recover`, where a trouble in this batch came from."""
+    dropped_samples: int = 0
+    """How many broken samples were left out of it, on all ranks together."""
 
 
 def verdict_from(fields: dict[str, Any]) -> Verdict:

@@ -67,7 +67,7 @@ nb::tuple exclusions_in_force(const std::filesystem::path& path, const analysis:
     if (exclusions.is_superseded(index)) continue;
     lines.push_back(dump_json(line_to_json(exclusions.lines()[index])));
   }
-  return nb::make_tuple(ranges, lines);
+  return nb::make_tuple(ranges, lines, exclusions.dropped_indices());
 }
 
 void exclude_ranges(const std::filesystem::path& path, const Ranges& ranges,

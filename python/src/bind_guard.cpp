@@ -126,6 +126,8 @@ class PythonAdapter final : public detail::Adapter {
   void drop_observations() override { target_.attr("drop_observations")(); }
   void remember_buffers() override { target_.attr("buffers").attr("save")(); }
   void restore_buffers() override { target_.attr("buffers").attr("restore")(); }
+  void set_buffers_aside() override { target_.attr("buffers_aside").attr("save")(); }
+  void bring_buffers_back() override { target_.attr("buffers_aside").attr("restore")(); }
   void remember_generators(detail::Moment moment) override {
     target_.attr("remember_generators")(static_cast<int>(moment));
   }
@@ -146,6 +148,16 @@ class PythonAdapter final : public detail::Adapter {
   std::optional<double> learning_rate() override {
     return nb::cast<std::optional<double>>(target_.attr("learning_rate")());
   }
+  double highest_rate() override { return nb::cast<double>(target_.attr("highest_rate")()); }
+  std::vector<detail::WeightSize> weight_sizes() override {
+    std::vector<detail::WeightSize> sizes;
+    for (const nb::handle each : target_.attr("weight_sizes")()) {
+      auto [name, elements, norm] = nb::cast<std::tuple<std::string, std::int64_t, double>>(each);
+      sizes.push_back({std::move(name), elements, norm});
+    }
+    return sizes;
+  }
+  void swap_weights(int slot) override { target_.attr("state").attr("swap_weights")(slot); }
   void step(double lr_scale, const std::function<double()>& evaluate) override {
     // An optimizer may keep its closure, which must not lead into a step that is over.
     const auto lent = std::make_shared<std::function<double()>>(evaluate);
@@ -179,6 +191,44 @@ class PythonCursor final : public detail::Cursor {
  private:
   nb::handle follow_;
   nb::handle draw_;
+};
+
+class PythonBatch final : public detail::BatchRunner {
+ public:
+  explicit PythonBatch(nb::handle target) : target_(target) {}
+
+  std::size_t micro_batches() override { return call<std::size_t>("micro_batches"); }
+  std::int64_t size(std::size_t micro_batch) override {
+    return call<std::int64_t>("size", micro_batch);
+  }
+  std::vector<std::int64_t> indices(std::size_t micro_batch) override {
+    return call<std::vector<std::int64_t>>("indices", micro_batch);
+  }
+  void keep(detail::Held as, std::size_t micro_batch) override {
+    target_.attr("keep")(static_cast<int>(as), micro_batch);
+  }
+  std::string train(std::span<const detail::Part> parts, bool probed) override {
+    nb::list list;
+    for (const detail::Part& part : parts) list.append(tuple_of(part));
+    return call<std::string>("train", list, probed);
+  }
+  std::vector<detail::Losses> trained_losses() override {
+    return call<std::vector<detail::Losses>>("trained_losses");
+  }
+  std::optional<detail::Losses> evaluate(const detail::Part& part) override {
+    return call<std::optional<detail::Losses>>("evaluate", tuple_of(part));
+  }
+
+ private:
+  template <class Result>
+  Result call(const char* name, const auto&... arguments) {
+    return nb::cast<Result>(target_.attr(name)(arguments...));
+  }
+  static nb::tuple tuple_of(const detail::Part& part) {
+    return nb::make_tuple(static_cast<int>(part.held), part.micro_batch, part.places, part.factor);
+  }
+
+  nb::handle target_;
 };
 
 // A base class, so that these are made before the run that uses them.
@@ -249,6 +299,7 @@ GuardOptions run_options(const OptionalPath& config, std::string_view json, std:
 void bind_options(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<GuardOptions>(module, "GuardOptions")
+      .def_ro("recover", &GuardOptions::recover)
       .def("asks_for_rollback", &detail::asks_for_rollback)
       .def("signals", [](const GuardOptions& self) {
         std::vector<std::string> names;
@@ -288,6 +339,13 @@ void bind_guard(nb::module_& module) {
       .def("pass_over", [](PythonRun& self) { return to_verdict(self.pass_over()); })
       .def("check", [](PythonRun& self) { return to_verdict(self.check()); })
       .def("step", &step_run, "run_pass"_a.none())
+      .def("run",
+           [](PythonRun& self, nb::handle runner) {
+             PythonBatch batch(runner);
+             return to_verdict(self.step(batch));
+           })
+      .def("discard_batch", &PythonRun::discard_batch)
+      .def("meet", [](PythonRun& self) { self.guard().meet(); })
       .def("average_pass", &PythonRun::average_pass)
       .def("log", &PythonRun::log)
       .def("sync_log", &PythonRun::sync_log)

@@ -83,6 +83,8 @@ nb::object to_verdict(const Verdict& verdict) {
                                         rollback->excluded.last, rollback->attempt);
   }
   fields["reason"] = to_text(verdict.reason);
+  fields["cause"] = verdict.cause ? nb::cast(to_string(*verdict.cause)) : nb::none();
+  fields["dropped_samples"] = verdict.dropped_samples;
   return nb::module_::import_("spikeguard._verdict").attr("verdict_from")(fields);
 }
 

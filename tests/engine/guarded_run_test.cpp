@@ -56,6 +56,11 @@ struct Noting final : detail::Adapter, detail::Cursor {
   void drop_observations() override { note("drop"); }
   void remember_buffers() override { note("+buffers"); }
   void restore_buffers() override { note("-buffers"); }
+  void set_buffers_aside() override { note("+aside"); }
+  void bring_buffers_back() override { note("-aside"); }
+  double highest_rate() override { return 0.5; }
+  std::vector<detail::WeightSize> weight_sizes() override { return {}; }
+  void swap_weights(int /*slot*/) override { note("swap"); }
   void remember_generators(Moment at) override {
     note(at == Moment::batch_drawn ? "+drawn" : "+pass");
   }

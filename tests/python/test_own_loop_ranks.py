@@ -18,7 +18,10 @@ def under_mpirun(tmp_path_factory, mpirun):
     return folder, mpirun(2, sys.executable, HERE / "rank_cases.py", folder, timeout=TIME_LIMIT)
 
 
-@pytest.mark.parametrize("name", case_names("wrapper_cases.py") + case_names("rank_cases.py"))
+@pytest.mark.parametrize(
+    "name",
+    [name for part in ("wrapper", "rank", "recovery") for name in case_names(f"{part}_cases.py")],
+)
 def test_torchrun(under_torchrun, name):
     check_case(under_torchrun, name)
 

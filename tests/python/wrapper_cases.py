@@ -5,6 +5,7 @@ import math
 
 import pytest
 import rank_cases
+import recovery_cases
 import torch
 from jobs import run_cases
 from torch.distributed.device_mesh import init_device_mesh
@@ -145,4 +146,4 @@ def case_a_healthy_batch_takes_one_all_reduce(job):
 
 
 if __name__ == "__main__":
-    run_cases(globals(), vars(rank_cases))
+    run_cases(globals(), vars(rank_cases), vars(recovery_cases))

@@ -37,6 +37,8 @@ Recurrence find_recurrence(const Exclusions& exclusions) {
     const Event* event = event_of(line);
     const auto* skip = std::get_if<SkipLine>(&line);
     if (event == nullptr || event->ranks.size() != 1) continue;
+    const auto* found = std::get_if<RecoveryLine>(&line);
+    if (found != nullptr && (found->cause != Cause::hardware || found->rank_count == 1)) continue;
     // In a job of one rank, that rank is no clue.
     if (skip != nullptr ? skip->rank_count == 1 : event->host.empty()) continue;
     all.insert(event->batch);
@@ -81,8 +83,27 @@ std::string rollback_detail(const RollbackLine& line) {
   return text;
 }
 
+std::vector<std::string> recovery_details(const RecoveryLine& line) {
+  using enum RecoveryLine::Kind;
+  std::vector<std::string> details;
+  if (line.kind == samples) details.push_back(name_samples(line, line.samples.size()));
+  if (line.kind == go_back) {
+    details.push_back(fmt::format("attempt {}: from batch {} back to batch {}", line.attempt,
+                                  line.event.batch, line.batch));
+  }
+  if (!line.note.empty()) details.push_back(line.note);
+  if (line.kind == go_back || line.kind == cap) {
+    details.push_back(line.cap ? fmt::format("learning rate capped at {:.3g}", *line.cap)
+                               : "learning rate not capped");
+  }
+  if (!line.layer.empty()) details.push_back("moved first: " + line.layer);
+  return details;
+}
+
 std::vector<std::string> line_details(const ExclusionLine& line) {
   std::vector<std::string> details;
+  if (const auto* recovery = std::get_if<RecoveryLine>(&line))
+    details = recovery_details(*recovery);
   if (const auto* rollback = std::get_if<RollbackLine>(&line)) {
     details.push_back(rollback_detail(*rollback));
   }
@@ -120,7 +141,10 @@ std::vector<BatchRange> rest_of_line(const Exclusions& exclusions, std::size_t l
 
 std::optional<std::string> fate_detail(const Exclusions& exclusions, std::size_t line) {
   if (exclusions.is_taken_back(line)) return "taken back by a later include";
-  if (exclusions.is_superseded(line)) return "superseded by a later rollback";
+  if (exclusions.is_superseded(line)) {
+    const bool is_of_recovery = std::holds_alternative<RecoveryLine>(exclusions.lines()[line]);
+    return is_of_recovery ? "superseded by a later line" : "superseded by a later rollback";
+  }
   const std::vector<BatchRange> rest = rest_of_line(exclusions, line);
   if (rest.empty()) return std::nullopt;
   return "partly taken back; it still excludes " + name_ranges(rest);
@@ -133,6 +157,11 @@ Cells line_cells(const ExclusionLine& line) {
   Cells cells = {name_range(range_of(line)), "",
                  event != nullptr ? std::string(to_string(event->action)) : by_hand,
                  exclusion_reason(line)};
+  if (std::holds_alternative<RecoveryLine>(line)) {
+    const Json json = line_to_json(line);
+    cells[0] = dump_json(json["batch"]);
+    cells[2] = json["type"] == "samples" ? "drop" : json["type"];
+  }
   if (event == nullptr) return cells;
   if (skip != nullptr) cells[1] = fmt::format("{}:{}", skip->epoch, skip->batch_in_epoch);
   cells.insert(cells.end(), {short_number(event->value), number_or_dash(event->expected),
@@ -152,6 +181,7 @@ const Event* event_of(const ExclusionLine& line) {
   const Event* event = nullptr;
   if (const auto* skip = std::get_if<SkipLine>(&line)) event = &skip->event;
   if (const auto* rollback = std::get_if<RollbackLine>(&line)) event = &rollback->event;
+  if (const auto* recovery = std::get_if<RecoveryLine>(&line)) event = &recovery->event;
   return event != nullptr && !event->signal.empty() ? event : nullptr;
 }
 
@@ -175,14 +205,16 @@ Json record_json(const ExclusionRecord& record) {
                          {"host", culprit.host},
                          {"batches", culprit.batches}});
   }
-  return {{"version", output_version},
-          {"batches", batches_json(exclusions.ranges())},
-          {"data_order", std::move(order)},
-          {"lines", std::move(lines)},
-          {"recurring", std::move(recurring)}};
+  return {{"version", output_version},         {"batches", batches_json(exclusions.ranges())},
+          {"data_order", std::move(order)},    {"lines", std::move(lines)},
+          {"recurring", std::move(recurring)}, {"samples", exclusions.dropped_indices()}};
 }
 
 std::string exclusion_reason(const ExclusionLine& line) {
+  if (const auto* recovery = std::get_if<RecoveryLine>(&line)) {
+    if (recovery->cause) return std::string(to_string(*recovery->cause));
+    return recovery->samples.empty() ? "" : counted(recovery->samples.size(), "sample");
+  }
   if (const Event* event = event_of(line)) {
     return fmt::format("{} {}", event->signal, to_string(event->kind));
   }
@@ -228,9 +260,19 @@ std::vector<std::string> recurrence_sentences(const Exclusions& exclusions) {
 
 std::string exclusion_summary(const Exclusions& exclusions) {
   const std::vector<BatchRange> ranges = exclusions.ranges();
-  if (ranges.empty()) return "No batch is excluded.";
-  return fmt::format("{} excluded: {}.", counted(count_batches(ranges), "batch is", "batches are"),
-                     name_ranges(ranges));
+  std::string text = ranges.empty()
+                         ? "No batch is excluded."
+                         : fmt::format("{} excluded: {}.",
+                                       counted(count_batches(ranges), "batch is", "batches are"),
+                                       name_ranges(ranges));
+  const auto thinned = exclusions.recoveries(RecoveryLine::Kind::samples);
+  if (thinned.empty()) return text;
+  text += fmt::format(" Broken samples are dropped from {}.",
+                      counted(thinned.size(), "batch", "batches"));
+  BatchSet indices;
+  for (const std::int64_t index : exclusions.dropped_indices()) indices.insert({index, index});
+  if (indices.empty()) return text;
+  return text + fmt::format(" In the dataset they are {}.", name_ranges(indices.ranges()));
 }
 
 std::string inclusion_sentence(const ExtendedRecord& done) {

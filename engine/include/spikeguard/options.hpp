@@ -45,6 +45,16 @@ struct RollbackOptions {
   int lr_batches = 100;
 };
 
+/// How far the option `recover` goes.
+struct RecoveryOptions {
+  /// Passes that experiments and returns may take for each batch of the run, on top of 256.
+  double budget = 1;
+  /// Returns in a row, with no cap lifted between them, before the guard blames the recipe.
+  int max_attempts = 6;
+  /// One of `signals`, by which the model's state is judged where the loss says little.
+  std::string signal;
+};
+
 /// What fixes the order of the data. Files written under another order are refused.
 struct DataOrder {
   std::optional<std::int64_t> seed;
@@ -80,6 +90,9 @@ struct GuardOptions {
   std::function<void(std::string_view)> log;
   /// Judges and reports what it would do, and trains as if `enabled` were off.
   bool watch = false;
+  /// Finds the cause of a trouble by experiment, and mends that. It needs TorchGuard or `train`.
+  bool recover = false;
+  RecoveryOptions recovery = {};
 
   /// Lightning's rule on the loss: it raises, and excludes the batch and the one before.
   static GuardOptions lightning();

@@ -18,6 +18,9 @@ enum class Action { observe, clip, zero, skip, rollback, raise };
 /// Why the loop should end here.
 enum class Stop { none, end_of_data, uneven_data, requested };
 
+/// What the option `recover` has found a trouble to come from; see docs/recovery.md.
+enum class Cause { hardware, samples, data, state, recipe };
+
 /// Batch indices from `first` to `last`, both included.
 struct BatchRange {
   std::int64_t first = 0;
@@ -60,6 +63,7 @@ struct Event {
 struct Rollback {
   /// The position of the checkpoint to load.
   std::int64_t to_batch = 0;
+  /// A return under `recover` excludes nothing, and `last` is then below `first`.
   BatchRange excluded;
   /// 1 for the first try at this trouble.
   int attempt = 1;
@@ -80,7 +84,7 @@ struct Verdict {
   double loss = 0;
   /// The norm of the averaged gradient before `max_grad_norm` clips it; NaN if not measured.
   double grad_norm = 0;
-  /// What to multiply the learning rate by in this step: 1, except after a rollback with a cut.
+  /// What to multiply the learning rate by in this step: 1, except under a cut or a cap.
   double lr_scale = 1;
   /// The batch was already excluded.
   bool excluded = false;
@@ -91,8 +95,25 @@ struct Verdict {
   Stop stop = Stop::none;
   /// Set where the action is `rollback`.
   std::optional<Rollback> rollback;
-  /// Why the loop stops, or why the guard raises where the events alone would not.
+  /// Why the loop stops, or why the guard acts as the events alone would not have it.
   std::string reason;
+  /// Under `recover`, where a trouble in this batch came from.
+  std::optional<Cause> cause = {};
+  /// How many broken samples were left out of it, on all ranks together.
+  std::int64_t dropped_samples = 0;
+};
+
+/// What `recover` has done in a run, and what that cost. A pass is one batch, forward and backward.
+struct RecoverySummary {
+  int returns = 0;
+  std::int64_t dropped_samples = 0;
+  /// The highest learning rate that is allowed now.
+  std::optional<double> cap;
+  /// Passes spent on experiments, and on batches that were trained again.
+  double experiments = 0;
+  double redone = 0;
+  /// How many passes the two may come to by now.
+  double budget = 0;
 };
 
 /// The action `raise`. It is thrown on every rank, after the batch went on record.
@@ -106,10 +127,12 @@ class TrainingSpikeException : public Error {
 };
 
 std::string_view to_string(Action action);
+std::string_view to_string(Cause cause);
 std::string_view to_string(EventKind kind);
 std::string_view to_string(Stop stop);
 
 /// One sentence: what happened, where, what was done, and what to do next.
 std::string describe(const Event& event);
+std::string describe(const RecoverySummary& summary);
 
 }  // namespace spikeguard

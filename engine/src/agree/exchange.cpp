@@ -11,13 +11,14 @@
 #include "spikeguard/detail/text.hpp"
 
 namespace spikeguard {
-namespace {
 
 std::string this_host() {
   std::array<char, 256> name{};
   ::gethostname(name.data(), name.size() - 1);
   return name.data();
 }
+
+namespace {
 
 Json flag_to_json(const Flag& flag) {
   const Judgement& judgement = flag.judgement;
@@ -52,6 +53,7 @@ Json report_to_json(const RankReport& report) {
             {"batch", report.batch},
             {"wants_stop", report.wants_stop},
             {"announces_change", report.announces_change},
+            {"has_suspects", report.has_suspects},
             {"failure", report.failure},
             {"flags", Json::array()},
             {"origin", report.origin},
@@ -70,6 +72,7 @@ RankReport report_from_json(const Fields& fields, int rank) {
                     .batch = fields.integer("batch"),
                     .wants_stop = fields.boolean("wants_stop"),
                     .announces_change = fields.boolean("announces_change"),
+                    .has_suspects = fields.boolean("has_suspects"),
                     .failure = fields.text("failure"),
                     .origin = fields.text("origin"),
                     .non_finite_gradient = fields.text("non_finite_gradient"),

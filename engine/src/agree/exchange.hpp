@@ -11,6 +11,8 @@
 
 namespace spikeguard {
 
+std::string this_host();
+
 struct Gathered {
   /// Of the ranks that had something to report, in rank order.
   std::vector<RankReport> reports;

@@ -113,6 +113,7 @@ struct RankReport {
   std::int64_t batch = 0;
   bool wants_stop = false;
   bool announces_change = false;
+  bool has_suspects = false;
   std::string failure;
 
   std::vector<Flag> flags;

@@ -135,6 +135,13 @@ std::optional<Trouble> trouble_of(const BatchScores& scores, std::size_t signal,
 
 }  // namespace
 
+bool is_worth_an_experiment(const Trouble& trouble) {
+  const Event& event = trouble.event;
+  if (event.signal != loss_name && event.signal != grad_norm_name) return false;
+  return event.kind == EventKind::non_finite ||
+         (event.kind == EventKind::spike && trouble.grade >= Grade::unusual);
+}
+
 bool is_non_finite_gradient(const Event& event) {
   return event.kind == EventKind::non_finite && event.signal == grad_norm_name;
 }

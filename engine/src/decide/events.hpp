@@ -48,6 +48,8 @@ std::optional<Trouble> find_slow_rise(const BatchScores& scores);
 /// What a skip line holds for the detectors: for each flagged signal its mean, then the ranks'.
 std::vector<FlaggedValue> flagged_values(const BatchScores& scores);
 
+/// A sudden one in the loss or the gradient, which is neither slight nor known to recur.
+bool is_worth_an_experiment(const Trouble& trouble);
 bool is_non_finite_gradient(const Event& event);
 std::vector<int> all_ranks(int count);
 

@@ -24,12 +24,15 @@ Action Policy::action_on_spike(const Trouble& trouble, const History& history) c
     return chosen == Action::clip && event.limit <= 0 ? Action::observe : *chosen;
   }
   if (trouble.grade == Grade::gross) {
-    const bool may_clip = !trouble.has_lasted || options_->loss.on_spike == Action::observe;
-    return is_gradient && may_clip && event.limit > 0 ? Action::clip : Action::skip;
+    const bool may_clip =
+        !trouble.has_lasted || options_->loss.on_spike == Action::observe || options_->recover;
+    if (is_gradient && may_clip && event.limit > 0) return Action::clip;
+    return is_gradient && options_->recover ? Action::observe : Action::skip;
   }
   if (!std::isfinite(event.value)) return Action::skip;
   // A user who takes a batch back has looked at it.
-  if (trouble.grade < Grade::unusual || history.exclusions.was_included(event.batch)) {
+  if (trouble.grade < Grade::unusual || history.exclusions.was_included(event.batch) ||
+      options_->recover) {
     return Action::observe;
   }
   if (!is_gradient) return Action::skip;
@@ -43,7 +46,7 @@ Action Policy::action_on_ruin(const Trouble& trouble, const History& history) co
   if (loss.on_level_shift || loss.on_drift != Action::observe) {
     return std::max(loss.on_level_shift.value_or(Action::observe), loss.on_drift);
   }
-  if (loss.on_spike == Action::observe) return Action::observe;
+  if (loss.on_spike == Action::observe || options_->recover) return Action::observe;
   const Event& event = trouble.event;
   const bool was_tried = std::ranges::any_of(history.exclusions.rollbacks(), [&](const auto* line) {
     return line->event.kind == EventKind::drift && line->rollback.excluded.last < event.batch;
@@ -69,7 +72,8 @@ Action Policy::wanted_action(const Trouble& trouble, const History& history) con
   const bool is_suspect =
       trouble.grade == Grade::gross ||
       (trouble.grade == Grade::unusual && !history.exclusions.was_included(event.since_batch));
-  const bool by_default = has_checkpoints && event.signal == loss_name && is_suspect;
+  const bool by_default =
+      has_checkpoints && event.signal == loss_name && is_suspect && !options_->recover;
   const Action action =
       signal.on_level_shift.value_or(by_default ? Action::rollback : Action::observe);
   if (trouble.grade != Grade::gross) return action;
@@ -113,7 +117,9 @@ void Policy::decide(Verdict& verdict, std::span<Trouble> troubles, const History
     Event& event = trouble.event;
     event.action = wanted_action(trouble, history);
     if (event.action == Action::rollback) try_rollback(verdict, trouble, history);
-    event.remedy = advice_on(trouble, history);
+    // What the advice would leave to the user, `recover` sees to by itself.
+    if (!options_->recover || event.action >= Action::skip)
+      event.remedy = advice_on(trouble, history);
     if (event.action == Action::raise &&
         (trouble.grade == Grade::ruin || !verdict.reason.empty())) {
       event.remedy += advice_to_take_back(event.batch, event.batch, history);
@@ -170,7 +176,8 @@ void Policy::settle(Verdict& verdict, const History& history) {
   auto why = why_over_budget(verdict.batch);
   if (!why) return;
   verdict.action = Action::raise;
-  verdict.reason = std::move(*why);
+  verdict.reason = std::move(*why) + (verdict.reason.empty() ? "" : "; " + verdict.reason);
+  if (options_->recover && verdict.cause != Cause::hardware) verdict.cause = Cause::recipe;
   Event& cause = *std::ranges::max_element(verdict.events, {}, &Event::action);
   const auto spent = skips_in_a_row_ > options_->budget.in_a_row
                          ? std::min<std::ptrdiff_t>(skips_in_a_row_, std::ssize(recent_skips_))

@@ -40,6 +40,32 @@ void drop_announced(std::vector<Trouble>& troubles, std::span<const Signal> sign
   });
 }
 
+bool is_to_be_asked(const Ruling& ruling, std::span<const Trouble> troubles,
+                    std::span<const RankReport> reports) {
+  const auto is_of_weights = [](const Trouble& each) { return each.event.signal == weights_name; };
+  if (ruling.asks == Ruling::Asks::never) return false;
+  if (std::ranges::any_of(troubles, is_of_weights)) return true;
+  return ruling.asks == Ruling::Asks::about_any_trouble &&
+         (std::ranges::any_of(reports, &RankReport::has_suspects) ||
+          std::ranges::any_of(troubles, is_worth_an_experiment));
+}
+
+void follow_ruling(const Ruling& ruling, Verdict& verdict) {
+  verdict.cause = ruling.cause;
+  verdict.dropped_samples = ruling.dropped_samples;
+  if (verdict.reason.empty()) verdict.reason = ruling.reason;
+  if (!ruling.refusal || verdict.action > Action::skip) return;
+  Event refusal = *ruling.refusal;
+  const auto same = std::ranges::find(verdict.events, refusal.signal, &Event::signal);
+  if (same != verdict.events.end()) {
+    refusal.origin = same->origin;
+    verdict.events.erase(same);
+  }
+  verdict.events.insert(verdict.events.begin(), std::move(refusal));
+  verdict.action = verdict.events.front().action = Action::skip;
+  verdict.applied = false;
+}
+
 }  // namespace
 
 Sequence::Sequence(const GuardOptions& options, int ranks)
@@ -50,7 +76,7 @@ Sequence::Sequence(const GuardOptions& options, int ranks)
       experience_(signals_.begin(), signals_.end()) {}
 
 Verdict Sequence::decide(Job& job, const Position& position, std::span<const RankReport> reports,
-                         const Attempt& attempt) {
+                         const Attempt& attempt, const Ruling& ruling) {
   const BatchScores scores{signals_, experience_, job.detectors().front().means(),
                            reports,  ranks_,      position.batch};
   std::vector<Event> retried = std::exchange(first_attempt_, {});
@@ -60,14 +86,26 @@ Verdict Sequence::decide(Job& job, const Position& position, std::span<const Ran
 
   std::vector<Trouble> troubles;
   const bool is_announced = std::ranges::any_of(reports, &RankReport::announces_change);
+  findings_ = {.is_announced = is_announced};
   if (!reports.empty() || std::ranges::any_of(scores.means, &MeanScore::is_event)) {
     troubles = find_troubles(scores, job.history().exclusions);
     if (is_announced) drop_announced(troubles, signals_);
     const bool overflow = attempt.scaler_can_back_off && take_scaler_overflow(troubles, reports);
+    if (options_.recover) findings_.troubles = troubles;
+    if (!job.only_watches() && is_to_be_asked(ruling, troubles, reports)) {
+      verdict.applied = false;
+      verdict.retry = true;
+      return verdict;
+    }
+    for (Trouble& each : troubles) {
+      const bool is_finite_loss = each.event.signal == loss_name && std::isfinite(each.event.value);
+      if (ruling.is_probed && is_finite_loss) each.grade = std::min(each.grade, Grade::unusual);
+    }
     policy_.decide(verdict, troubles, job.history());
-    if (overflow && verdict.applied) {
+    if (overflow && verdict.applied && !ruling.refusal) {
       verdict = blank_verdict(position.batch);
       verdict.overflow = true;
+      follow_ruling(ruling, verdict);
       return verdict;
     }
   }
@@ -92,11 +130,14 @@ Verdict Sequence::decide(Job& job, const Position& position, std::span<const Ran
       batch_is_to_blame = verdict.applied;
     }
   }
+  follow_ruling(ruling, verdict);
   if (verdict.applied) {
     if (auto parameter = job.prepare_gradients(verdict)) {
       add_overflowed_average(job, verdict, troubles, std::move(*parameter));
     }
   }
+  retried.insert(retried.end(), ruling.transient.begin(), ruling.transient.end());
+  if (options_.recover && !retried.empty() && !verdict.cause) verdict.cause = Cause::hardware;
   for (Event& event : retried) {
     event.transient = true;
     event.action = Action::observe;

@@ -20,6 +20,31 @@ inline Verdict blank_verdict(std::int64_t batch) {
   return {.batch = batch, .loss = not_measured, .grad_norm = not_measured};
 }
 
+/// How the option `recover` takes part in a check. A first one hands its troubles out as a `retry`,
+/// and a second brings what the experiments have shown.
+struct Ruling {
+  enum class Asks { never, about_weights, about_any_trouble };
+  Asks asks = Asks::never;
+  /// This rank has cause to ask, whatever the detectors say.
+  bool has_suspects = false;
+  /// The batch can be run again, so a finite loss is refused only after an experiment.
+  bool is_probed = false;
+
+  std::optional<Cause> cause = {};
+  std::string reason = {};
+  std::int64_t dropped_samples = 0;
+  /// The batch is skipped for this.
+  std::optional<Event> refusal = {};
+  /// What a first attempt showed and a second did not.
+  std::vector<Event> transient = {};
+};
+
+/// What the last check found, beside its verdict.
+struct Findings {
+  std::vector<Trouble> troubles;
+  bool is_announced = false;
+};
+
 /// What the sequence decides for: one rank of a live run, or all ranks of a simulated one. All
 /// input and output lies behind it.
 class Job {
@@ -51,7 +76,8 @@ class Sequence {
   std::span<const Experience> experience() const { return experience_; }
   /// A raise is only reported, in `Verdict::action`.
   Verdict decide(Job& job, const Position& position, std::span<const RankReport> reports,
-                 const Attempt& attempt = {});
+                 const Attempt& attempt = {}, const Ruling& ruling = {});
+  const Findings& findings() const { return findings_; }
   /// A batch on record was left out. It counts as it did when it was refused.
   void pass_over(std::span<RankDetectors> ranks, const SkipLine& line);
   /// The same for the last batch of a rollback's range.
@@ -81,6 +107,7 @@ class Sequence {
   std::vector<Experience> experience_;
   // The events that asked for a retry, until the second check of that batch.
   std::vector<Event> first_attempt_;
+  Findings findings_;
 };
 
 }  // namespace spikeguard

@@ -72,6 +72,10 @@ std::string advice_of(const Event& event) {
 
 std::string describe_rollback(const Rollback& rollback) {
   const auto [first, last] = rollback.excluded;
+  if (last < first) {
+    return fmt::format("return, attempt {}: back to batch {}, and nothing is excluded",
+                       rollback.attempt, rollback.to_batch);
+  }
   std::string text = fmt::format("rollback, attempt {}: back to batch {}, and {} excluded",
                                  rollback.attempt, rollback.to_batch,
                                  first == last ? fmt::format("batch {} is", last)
@@ -195,10 +199,75 @@ std::string describe(const Verdict& verdict, bool watched) {
     if (event.transient && !cause.transient) text += " in a first attempt only";
   }
   if (!verdict.reason.empty()) text += "; " + verdict.reason;
+  if (verdict.rollback && verdict.action == Action::raise) {
+    return text + fmt::format("; the run stops with its best state, that of batch {}.",
+                              verdict.rollback->to_batch);
+  }
   text += "; " + (verdict.rollback && !watched ? describe_rollback(*verdict.rollback)
                                                : what_became_of(cause, watched));
   // Advice on what the guard did is of no use where it did nothing.
   return text + (watched && cause.action == Action::raise ? "" : advice_of(cause)) + ".";
+}
+
+std::string describe_cap(std::optional<double> cap) {
+  return cap ? fmt::format("the learning rate is capped at {:.3g}", *cap)
+             : "the learning rate has no cap";
+}
+
+std::string name_samples(const RecoveryLine& line, std::size_t most) {
+  std::string text;
+  for (std::size_t i = 0; i < line.samples.size(); ++i) {
+    if (i == most) return fmt::format("{} and {} more", text, line.samples.size() - most);
+    const DroppedSample& sample = line.samples[i];
+    text += i == 0 ? "" : ", ";
+    if (sample.index) {
+      text += fmt::format("sample {}", *sample.index);
+      continue;
+    }
+    text += fmt::format("place {}", sample.place);
+    if (sample.micro_batch > 0) text += fmt::format(" of micro-batch {}", sample.micro_batch);
+    if (line.rank_count > 1) text += fmt::format(" on rank {}", sample.rank);
+  }
+  return text;
+}
+
+std::string describe_dropping(const RecoveryLine& line, std::int64_t batches) {
+  const double loss = line.samples.front().loss;
+  return fmt::format(
+      "batch {}: {} {} broken, with a loss of {:.4g}; the rest of the batch is trained on{}.",
+      line.batch, name_samples(line, 4), line.samples.size() == 1 ? "is" : "are",
+      std::isnan(loss) ? NAN : loss,
+      batches == 1
+          ? ""
+          : fmt::format(
+                "; {} batches have lost samples so far, and `spikeguard inspect` lists them",
+                batches));
+}
+
+std::string describe_giving_up(std::string_view why, std::string_view why_not,
+                               std::span<const RecoveryLine* const> returns,
+                               std::string_view layer) {
+  constexpr std::size_t most_named = 8;
+  std::string text = fmt::format("{}, and {}, so it is the recipe", why, why_not);
+  if (returns.size() > most_named) returns = returns.last(most_named);
+  for (const RecoveryLine* line : returns) {
+    text +=
+        fmt::format("{} from batch {} to {} with {}",
+                    line == returns.front() ? "; tried: back" : ",", line->event.batch, line->batch,
+                    line->cap ? fmt::format("a cap of {:.3g}", *line->cap) : "no cap");
+  }
+  if (!layer.empty()) text += fmt::format("; {} moved first", printable(layer));
+  return text;
+}
+
+std::string describe(const RecoverySummary& summary) {
+  std::string text = fmt::format(
+      "recovery: returns {}, dropped samples {}; it took {:.0f} of a budget of {:.0f} passes, "
+      "{:.0f} for experiments and {:.0f} for batches trained again",
+      summary.returns, summary.dropped_samples, summary.experiments + summary.redone,
+      summary.budget, summary.experiments, summary.redone);
+  if (summary.cap) text += "; " + describe_cap(summary.cap);
+  return text;
 }
 
 TrainingSpikeException::TrainingSpikeException(Verdict verdict)
@@ -215,6 +284,8 @@ std::string events_in_short(const Verdict& verdict) {
   if (verdict.excluded) return "excluded";
   if (verdict.overflow) return "overflow";
   std::string text;
+  if (verdict.dropped_samples > 0)
+    text = fmt::format("dropped samples: {}", verdict.dropped_samples);
   for (const Event& event : verdict.events) {
     text +=
         fmt::format("{}{} {}: {}", text.empty() ? "" : "; ", event.signal, to_string(event.kind),

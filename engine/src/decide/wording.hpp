@@ -22,6 +22,15 @@ std::string describe(const Verdict& verdict, bool watched);
 /// What an action does, such as "the batch is skipped", or would do.
 std::string what_is_done(Action action, bool watched);
 
+/// Such as "the learning rate is capped at 0.01".
+std::string describe_cap(std::optional<double> cap);
+/// Samples were dropped, from so many batches by now.
+std::string describe_dropping(const RecoveryLine& line, std::int64_t batches);
+/// Why the state is damaged, why nothing more is tried, and what was.
+std::string describe_giving_up(std::string_view why, std::string_view why_not,
+                               std::span<const RecoveryLine* const> returns,
+                               std::string_view layer);
+
 /// The `events` cell of metrics.csv.
 std::string events_in_short(const Verdict& verdict);
 /// The same for a batch that is passed over because this event had it skipped.

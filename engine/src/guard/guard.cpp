@@ -25,8 +25,29 @@ GuardOptions agreed_options(Communicator& communicator, GuardOptions options) {
   json["data_order"] = data_order_json(options.data_order);
   json["enabled"] = options.enabled;
   json["watch"] = options.watch;
+  json["recover"] = options.recover;
+  json["recovery"] = {{"budget", options.recovery.budget},
+                      {"max_attempts", options.recovery.max_attempts},
+                      {"signal", options.recovery.signal}};
   detail::require_same_options(communicator, dump_json(json));
   return options;
+}
+
+GuardOptions without_recovery(GuardOptions options) {
+  if (!options.recover) return options;
+  throw InputError("recover needs the model, so give that option to TorchGuard or train");
+}
+
+// A run that left these lines aside would end otherwise than the one on record, and say nothing.
+void require_no_recovery(const Exclusions& exclusions) {
+  const auto has_cap = [](const RecoveryLine* line) { return line->cap.has_value(); };
+  if (exclusions.recoveries(RecoveryLine::Kind::samples).empty() &&
+      std::ranges::none_of(exclusions.recoveries(RecoveryLine::Kind::go_back), has_cap)) {
+    return;
+  }
+  throw InputError(
+      "the excluded-batches file drops samples or caps the learning rate, and only a run with the "
+      "option recover can follow that; set it, or use another directory");
 }
 
 // However a check ends, its values must not leak into the next one.
@@ -56,10 +77,15 @@ class Guard::Impl final : public Job {
         narrator_(communicator.size(), options.watch) {
     for (const ExclusionLine& line : exclusions().lines()) {
       if (const auto* skip = std::get_if<SkipLine>(&line)) narrator_.remember(skip->event);
+      const auto* finding = std::get_if<RecoveryLine>(&line);
+      if (finding != nullptr && finding->cause == Cause::hardware)
+        narrator_.remember(finding->event);
     }
+    if (options.recover) progress.emplace();
+    if (!options.recover) require_no_recovery(exclusions());
   }
 
-  Verdict check(const Attempt& attempt);
+  Verdict check(const Attempt& attempt, const Ruling& ruling);
   Verdict pass_over();
   Verdict end_of_data();
   const Exclusions& exclusions() const { return record_.exclusions(); }
@@ -82,6 +108,7 @@ class Guard::Impl final : public Job {
   Exchange exchange;
   RankDetectors own;
   Position position;
+  std::optional<Progress> progress;
   std::vector<std::int64_t> restore_points;
   bool doubts_weights = false;
   bool announces_change = false;
@@ -97,7 +124,7 @@ class Guard::Impl final : public Job {
   }
   void record(std::span<const ExclusionLine> lines) override { record_.append(lines); }
 
-  Gathered agree(const Attempt& attempt);
+  Gathered agree(const Attempt& attempt, bool has_suspects);
   void let_pass(Verdict& verdict, const Attempt& attempt);
   void advance(Verdict& verdict, const Gathered& gathered);
   Verdict end_unevenly(const Gathered& gathered);
@@ -109,13 +136,13 @@ class Guard::Impl final : public Job {
   std::int64_t steps_without_gradient_ = 0;
 };
 
-Verdict Guard::Impl::check(const Attempt& attempt) {
+Verdict Guard::Impl::check(const Attempt& attempt, const Ruling& ruling) {
   const ForgetOnExit forget(own);
   if (exclusions().contains(position.batch)) return pass_over();
-  const Gathered gathered = agree(attempt);
+  const Gathered gathered = agree(attempt, ruling.has_suspects);
   if (gathered.stop == Stop::uneven_data) return end_unevenly(gathered);
 
-  Verdict verdict = sequence.decide(*this, position, gathered.reports, attempt);
+  Verdict verdict = sequence.decide(*this, position, gathered.reports, attempt, ruling);
   if (verdict.retry) {
     if (gathered.stop == Stop::requested) exchange.request_stop();
     return verdict;
@@ -155,7 +182,7 @@ void Guard::Impl::let_pass(Verdict& verdict, const Attempt& attempt) {
 }
 
 // Scores this rank's values, then the means of all ranks. Gathers reports only if there is cause.
-Gathered Guard::Impl::agree(const Attempt& attempt) {
+Gathered Guard::Impl::agree(const Attempt& attempt, bool has_suspects) {
   StepSums& sums = exchange.begin(Call::check, position.batch);
   GradientCheck& gradients = gradients_.emplace(attempt.gradients, options, communicator.size());
   gradients.measure(own, sums, attempt.scaler_can_back_off);
@@ -166,7 +193,7 @@ Gathered Guard::Impl::agree(const Attempt& attempt) {
       std::ranges::any_of(own.flags(), is_not_finite)) {
     bad_weight = scan_state && options.enabled ? scan_state() : gradients.non_finite_weight();
   }
-  if (bad_weight || announces_change) sums.ask_for_reports();
+  if (bad_weight || announces_change || has_suspects) sums.ask_for_reports();
 
   const bool mean_flagged = exchange.all_reduce() && own.judge_means(sums);
   if (!mean_flagged && !exchange.needs_reports()) return {};
@@ -177,8 +204,9 @@ Gathered Guard::Impl::agree(const Attempt& attempt) {
   const bool spike = std::ranges::any_of(own.flags(), is_spike) ||
                      (mean_flagged && std::ranges::any_of(own.means(), is_spike));
   std::optional<RankReport> mine;
-  if (mean_flagged || bad_weight || announces_change || !own.flags().empty()) {
+  if (mean_flagged || bad_weight || announces_change || has_suspects || !own.flags().empty()) {
     mine = {.announces_change = announces_change,
+            .has_suspects = has_suspects,
             .flags = own.flags(),
             .origin = attempt.origin,
             .non_finite_weight = bad_weight};
@@ -255,7 +283,8 @@ Verdict Guard::Impl::end_unevenly(const Gathered& gathered) {
 }
 
 Guard::Guard(Communicator& communicator, GuardOptions options)
-    : Guard(std::make_unique<Impl>(communicator, std::move(options), real_files())) {}
+    : Guard(std::make_unique<Impl>(communicator, without_recovery(std::move(options)),
+                                   real_files())) {}
 
 Guard::Guard(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
@@ -284,11 +313,7 @@ void Guard::observe(std::string_view signal, double value, double weight) {
 
 void Guard::announce_change() { impl_->announces_change = true; }
 
-Verdict Guard::check(const Attempt& attempt) {
-  // The log may be the first to notice, and it cannot stop the other ranks.
-  if (const auto& takeover = impl_->shared_record().takeover()) fail(*takeover);
-  return impl_->check(attempt);
-}
+Verdict Guard::check(const Attempt& attempt) { return GuardInternals::check(*this, attempt, {}); }
 
 Verdict Guard::pass_over() { return impl_->pass_over(); }
 
@@ -329,6 +354,7 @@ std::string Guard::save() const {
   impl_->sequence.save(state);
   if (impl_->announces_change) state["announces_change"] = true;
   state["signals"] = impl_->own.save();
+  if (impl_->progress) state["progress"] = impl_->progress->save();
   return dump_json(state);
 }
 
@@ -353,8 +379,11 @@ void Guard::load(std::string_view state) {
     saved_ranks = fields.small_integer("rank_count");
     const bool is_mine =
         saved_ranks == communicator.size() && fields.small_integer("rank") == communicator.rank();
+    Progress progress;
+    if (fields.has("progress")) progress.load(fields.object("progress"));
     impl_->sequence.load(fields, [&] { impl_->own.load(fields.object("signals"), is_mine); });
     impl_->position = position;
+    if (impl_->progress) impl_->progress = std::move(progress);
     impl_->announces_change = announces_change;
   } catch (const InputError& error) {
     throw InputError(fmt::format("the saved state cannot be used: {}", error.what()));
@@ -372,6 +401,23 @@ std::unique_ptr<Guard> GuardInternals::make(Communicator& communicator, GuardOpt
   return std::unique_ptr<Guard>(
       new Guard(std::make_unique<Guard::Impl>(communicator, std::move(options), files)));
 }
+
+Verdict GuardInternals::check(Guard& guard, const Attempt& attempt, const Ruling& ruling) {
+  // The log may be the first to notice, and it cannot stop the other ranks.
+  if (const auto& takeover = record(guard).takeover()) guard.fail(*takeover);
+  return guard.impl_->check(attempt, ruling);
+}
+
+const Findings& GuardInternals::findings(const Guard& guard) {
+  return guard.impl_->sequence.findings();
+}
+
+Progress* GuardInternals::progress(const Guard& guard) {
+  std::optional<Progress>& progress = guard.impl_->progress;
+  return progress ? &*progress : nullptr;
+}
+
+SharedRecord& GuardInternals::record(const Guard& guard) { return guard.impl_->shared_record(); }
 
 void GuardInternals::scan_state_with(Guard& guard,
                                      std::function<std::optional<std::string>()> scan) {

@@ -7,7 +7,9 @@
 #include <string>
 
 #include "decide/course.hpp"
-#include "spikeguard/detail/record.hpp"
+#include "decide/progress.hpp"
+#include "decide/sequence.hpp"
+#include "record/shared_record.hpp"
 #include "spikeguard/guard.hpp"
 #include "storage/files.hpp"
 
@@ -17,6 +19,11 @@ namespace spikeguard {
 struct GuardInternals {
   static std::unique_ptr<Guard> make(Communicator& communicator, GuardOptions options,
                                      Files& files);
+  static Verdict check(Guard& guard, const Attempt& attempt, const Ruling& ruling);
+  static const Findings& findings(const Guard& guard);
+  /// Null without the option `recover`. It is saved and loaded with the guard's state.
+  static Progress* progress(const Guard& guard);
+  static SharedRecord& record(const Guard& guard);
   /// Where the guard would scan the weights, it calls this instead, for the name of the first
   /// tensor of this rank's state that is not finite and should be.
   static void scan_state_with(Guard& guard, std::function<std::optional<std::string>()> scan);

@@ -10,7 +10,16 @@ namespace spikeguard::detail {
 
 GuardedRun::GuardedRun(Communicator& communicator, Adapter& adapter, GuardOptions options,
                        const RunSettings& settings)
-    : state_(std::make_unique<State>(communicator, adapter, std::move(options), settings)) {}
+    : state_(std::make_unique<State>(communicator, adapter, std::move(options), settings)) {
+  State& run = *state_;
+  if (!run.guard.options().recover) return;
+  const auto check = [this](auto observations, const std::string& origin, const Ruling& ruling) {
+    const bool is_told = ruling.refusal.has_value();
+    return state_->check(*this, observations,
+                         {.origin = is_told ? state_->origin_for_all(origin) : origin}, ruling);
+  };
+  run.recovery.emplace(*this, communicator, adapter, run.points, check);
+}
 
 GuardedRun::~GuardedRun() = default;
 
@@ -26,7 +35,10 @@ void GuardedRun::start() {
     const std::string directory = run.communicator.broadcast(run.guard.options().directory);
     run.saves_at_stop = !directory.empty();
   }
-  if (run.points.start(run.settings.owns_checkpoints)) run.forget_what_was_loaded_over();
+  if (run.points.start(run.settings.owns_checkpoints)) {
+    run.forget_what_was_loaded_over();
+    if (run.recovery) run.recovery->note_load(true);
+  }
   if (run.points.has_passed_over()) run.log.keep_earlier_rows();
   run.log.start();
 }
@@ -37,42 +49,73 @@ void GuardedRun::open_log() { state_->log.open(); }
 
 Verdict GuardedRun::judge(const Pass& pass, bool may_retry) {
   State& run = *state_;
-  run.rolled_back = false;
+  const auto check = [&](const Ruling& ruling) {
+    return pass ? run.run_and_check(*this, pass, may_retry, ruling)
+                : run.check_observed(*this, {}, ruling);
+  };
+  return run.judge(*this,
+                   [&] { return run.recovery ? run.recovery->judge_untried(check) : check({}); });
+}
+
+Verdict GuardedRun::judge(BatchRunner& batch, bool may_retry) {
+  State& run = *state_;
+  if (run.recovery) return run.judge(*this, [&] { return run.recovery->judge(batch, may_retry); });
+  return judge([&](bool probed) { return batch.train(whole_batch(batch), probed); }, may_retry);
+}
+
+Verdict GuardedRun::State::judge(GuardedRun& run, const std::function<Verdict()>& decide) {
+  rolled_back = false;
   Verdict verdict;
   try {
-    verdict = pass ? run.run_and_check(*this, pass, may_retry) : run.check_observed(*this, {});
+    run.or_fail_together([&] {
+      if (recovery && !batch_is_open)
+        throw InputError("with recover, each batch must come from batches()");
+    });
+    verdict = decide();
+    if (verdict.action == Action::raise) throw TrainingSpikeException(std::move(verdict));
   } catch (const TrainingSpikeException& raised) {
-    run.carry_out(raised.verdict());
-    end_batch();
+    carry_out(raised.verdict());
+    run.end_batch();
+    // Only `recover` both goes back and raises, to leave the best state.
+    if (raised.verdict().rollback && saves_at_stop) run.save_checkpoint();
     // A launcher ends all ranks when the first one exits, which must not cut off rank 0's row.
-    run.guard.meet();
-    run.points.wait_or_tell();
+    guard.meet();
+    points.wait_or_tell();
     throw;
   } catch (const std::exception& error) {
-    GuardInternals::forget_batch(run.guard);
+    GuardInternals::forget_batch(guard);
     // A caller that gets its own error back may go on with the batch.
-    if (dynamic_cast<const Error*>(&error) != nullptr || run.adapter.failure_text(error)) {
-      run.undo();
-      run.batch_is_open = false;
+    if (dynamic_cast<const Error*>(&error) != nullptr || adapter.failure_text(error)) {
+      undo();
+      batch_is_open = false;
     }
     throw;
   }
-  run.carry_out(verdict);
+  run.follow_rates(verdict);
+  carry_out(verdict);
   return verdict;
 }
 
-Verdict GuardedRun::State::run_and_check(GuardedRun& run, const Pass& pass, bool may_retry) {
+void GuardedRun::follow_rates(Verdict& verdict) const {
+  const State& run = *state_;
+  if (!run.recovery || !verdict.applied) return;
+  verdict.lr_scale = GuardInternals::record(run.guard).exclusions().lr_scale(verdict.batch) *
+                     run.recovery->lr_scale(verdict.batch);
+}
+
+Verdict GuardedRun::State::run_and_check(GuardedRun& run, const Pass& pass, bool may_retry,
+                                         const Ruling& ruling) {
   // The second attempt must meet the same dropout masks, whatever was drawn since the batch.
   if (may_retry) adapter.remember_generators(Moment::pass_begun);
   run.or_fail_together([&] { pass(false); });
-  Verdict verdict = check_observed(run, {.can_retry = may_retry});
-  if (!verdict.retry) return verdict;
+  Verdict verdict = check_observed(run, {.can_retry = may_retry}, ruling);
+  if (!verdict.retry || !may_retry) return verdict;
 
   undo();
   adapter.restore_generators(Moment::pass_begun);
   std::string origin;
   run.or_fail_together([&] { origin = pass(true); });
-  return check_observed(run, {.origin = origin_for_all(origin)});
+  return check_observed(run, {.origin = origin_for_all(origin)}, ruling);
 }
 
 // Gradients that are averaged in the backward pass spread a NaN to all ranks, and only the rank
@@ -86,18 +129,25 @@ std::string GuardedRun::State::origin_for_all(const std::string& own) {
   return fmt::format("{}, on rank {}", *found, found - origins.begin());
 }
 
-Verdict GuardedRun::State::check_observed(GuardedRun& run, Attempt attempt) {
+Verdict GuardedRun::State::check_observed(GuardedRun& run, Attempt attempt, const Ruling& ruling) {
+  std::vector<Observation> observations;
+  run.or_fail_together([&] { observations = adapter.take_observations(); });
+  return check(run, observations, std::move(attempt), ruling);
+}
+
+Verdict GuardedRun::State::check(GuardedRun& run, std::span<const Observation> observations,
+                                 Attempt attempt, const Ruling& ruling) {
   run.or_fail_together([&] {
     if (is_fresh) scan.exempt_present(Scanned::remembered);
     loss_weight = 0;
-    for (const Observation& each : adapter.take_observations()) {
+    for (const Observation& each : observations) {
       guard.observe(each.signal, each.value, each.weight);
       if (each.signal == "loss") loss_weight += each.weight;
     }
   });
   attempt.gradients = &adapter.gradients();
   attempt.scaler_can_back_off = adapter.scaler_can_back_off();
-  return guard.check(attempt);
+  return GuardInternals::check(guard, attempt, ruling);
 }
 
 void GuardedRun::State::undo() {
@@ -152,6 +202,7 @@ void GuardedRun::State::forget_what_was_loaded_over() {
 }
 
 void GuardedRun::State::note_rate(const Verdict& verdict) {
+  if (verdict.applied && recovery) recovery->learn_rate(verdict.batch);
   if (!verdict.applied || !log.has_row()) return;
   if (const auto rate = adapter.learning_rate()) log.set_rate(*rate * verdict.lr_scale);
 }
@@ -182,6 +233,13 @@ void GuardedRun::apply(const Verdict& verdict, const Pass& pass) {
   run.log.stop_clock();
 }
 
+void GuardedRun::apply(const Verdict& verdict, BatchRunner& batch) {
+  const auto& recovery = state_->recovery;
+  apply(verdict, [&](bool probed) {
+    return batch.train(recovery ? recovery->plan() : whole_batch(batch), probed);
+  });
+}
+
 double GuardedRun::average_pass(double loss, double weight) {
   State& run = *state_;
   if (run.communicator.size() == 1) return loss;
@@ -205,16 +263,30 @@ Verdict GuardedRun::check() {
   return verdict;
 }
 
-Verdict GuardedRun::step(const Pass& pass) {
-  Verdict verdict = judge(pass);
+namespace {
+
+template <class Work>
+Verdict judge_and_apply(GuardedRun& run, Work& work) {
+  Verdict verdict = run.judge(work);
   try {
-    apply(verdict, pass);
+    run.apply(verdict, work);
   } catch (...) {
-    end_batch();
+    run.end_batch();
     throw;
   }
-  end_batch();
+  run.end_batch();
   return verdict;
+}
+
+}  // namespace
+
+Verdict GuardedRun::step(const Pass& pass) { return judge_and_apply(*this, pass); }
+
+Verdict GuardedRun::step(BatchRunner& batch) { return judge_and_apply(*this, batch); }
+
+std::optional<RecoverySummary> GuardedRun::recovery() const {
+  const auto& recovery = state_->recovery;
+  return recovery ? std::optional(recovery->summary()) : std::nullopt;
 }
 
 // Failures, logs and reports

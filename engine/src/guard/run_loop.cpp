@@ -82,6 +82,7 @@ void GuardedRun::finish_epochs() {
 }
 
 void GuardedRun::finish() {
+  if (state_->recovery) state_->recovery->finish();
   state_->points.wait();
   if (const auto fault = std::exchange(state_->unanswered_fault, std::nullopt)) {
     state_->raise_for_state(*fault);

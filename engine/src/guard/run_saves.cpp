@@ -55,6 +55,7 @@ void GuardedRun::load_state(std::string_view state) {
   run.rolled_back = false;
   run.points.start_again();
   run.note_loaded_state();
+  if (run.recovery) run.recovery->note_load(true);
   run.log.follow();
 }
 
@@ -81,6 +82,7 @@ void GuardedRun::withdraw_exemptions(const std::vector<std::string>& names) {
 
 void GuardedRun::State::note_loaded_state() {
   adapter.remember_buffers();
+  if (recovery) recovery->note_load(false);
   is_fresh = false;
   unanswered_fault.reset();
   // An earlier release, or another program, may have saved a NaN as good.

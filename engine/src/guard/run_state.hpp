@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "guard/guard_internals.hpp"
+#include "guard/recovery.hpp"
 #include "guard/state_scan.hpp"
 #include "record/batch_log.hpp"
 #include "recovery/restore_points.hpp"
@@ -20,7 +21,8 @@ struct GuardedRun::State {
       : communicator(given_communicator),
         adapter(given_adapter),
         settings(given_settings),
-        guard(communicator, std::move(options)),
+        owned_guard(GuardInternals::make(communicator, std::move(options), real_files())),
+        guard(*owned_guard),
         scan([this](Scanned scanned) { return adapter.non_finite_tensors(scanned); }),
         points(guard, communicator, adapter.state(), scan, settings, GuardInternals::files(guard)),
         log(guard, communicator, settings.tensorboard, settings.log_ranks) {
@@ -29,8 +31,11 @@ struct GuardedRun::State {
                                     [this] { return scan.first_fault(Scanned::remembered); });
   }
 
-  Verdict check_observed(GuardedRun& run, Attempt attempt);
-  Verdict run_and_check(GuardedRun& run, const Pass& pass, bool may_retry);
+  Verdict judge(GuardedRun& run, const std::function<Verdict()>& decide);
+  Verdict check(GuardedRun& run, std::span<const Observation> observations, Attempt attempt,
+                const Ruling& ruling);
+  Verdict check_observed(GuardedRun& run, Attempt attempt, const Ruling& ruling);
+  Verdict run_and_check(GuardedRun& run, const Pass& pass, bool may_retry, const Ruling& ruling);
   std::string origin_for_all(const std::string& own);
   void undo();
   void carry_out(const Verdict& verdict);
@@ -52,10 +57,12 @@ struct GuardedRun::State {
   Communicator& communicator;
   Adapter& adapter;
   const RunSettings settings;
-  Guard guard;
+  std::unique_ptr<Guard> owned_guard;
+  Guard& guard;
   StateScan scan;
   RestorePoints points;
   BatchLog log;
+  std::optional<Recovery> recovery;
 
   // Nothing was trained, saved or resumed yet, so the user may still be loading weights.
   bool is_fresh = true;

@@ -26,6 +26,9 @@ constexpr auto event_kind_spellings =
 constexpr auto stop_spellings =
     std::to_array<std::string_view>({"none", "end_of_data", "uneven_data", "requested"});
 
+constexpr auto cause_spellings =
+    std::to_array<std::string_view>({"hardware", "samples", "data", "state", "recipe"});
+
 template <class Enum>
 Enum enum_from_spelling(std::string_view name, std::span<const std::string_view> spellings,
                         std::string_view what) {
@@ -117,6 +120,13 @@ void read_rollback_options(const Fields& fields, RollbackOptions& rollback) {
   fields.read("lr_batches", rollback.lr_batches);
 }
 
+void read_recovery_options(const Fields& fields, RecoveryOptions& recovery) {
+  fields.allow_only({"budget", "max_attempts", "signal"});
+  fields.read("budget", recovery.budget);
+  fields.read("max_attempts", recovery.max_attempts);
+  fields.read("signal", recovery.signal);
+}
+
 void apply_lightning_preset(GuardOptions& options) {
   options.loss = {.detector = DetectorOptions::lightning(), .on_spike = Action::raise};
   options.grad_norm.on_spike = Action::observe;
@@ -129,6 +139,10 @@ std::string_view to_string(Action action) {
   return action_spellings.at(static_cast<std::size_t>(action));
 }
 
+std::string_view to_string(Cause cause) {
+  return cause_spellings.at(static_cast<std::size_t>(cause));
+}
+
 std::string_view to_string(EventKind kind) {
   return event_kind_spellings.at(static_cast<std::size_t>(kind));
 }
@@ -137,6 +151,10 @@ std::string_view to_string(Stop stop) { return stop_spellings.at(static_cast<std
 
 Action parse_action(std::string_view name) {
   return enum_from_spelling<Action>(name, action_spellings, "an action");
+}
+
+Cause parse_cause(std::string_view name) {
+  return enum_from_spelling<Cause>(name, cause_spellings, "a cause");
 }
 
 EventKind parse_event_kind(std::string_view name) {
@@ -188,6 +206,12 @@ void validate(const GuardOptions& options) {
   at_least(0, "rollback.probation", options.rollback.probation);
   is_share("rollback.lr_scale", options.rollback.lr_scale);
   at_least(0, "rollback.lr_batches", options.rollback.lr_batches);
+  const RecoveryOptions& recovery = options.recovery;
+  require_option(recovery.budget >= 0 && std::isfinite(recovery.budget), "recovery.budget",
+                 recovery.budget, "finite and at least 0");
+  at_least(1, "recovery.max_attempts", recovery.max_attempts);
+  require_option(recovery.signal.empty() || options.signals.contains(recovery.signal),
+                 "recovery.signal", excerpt(recovery.signal), "named in the option signals");
 }
 
 Json options_to_json(const GuardOptions& options) {
@@ -218,7 +242,7 @@ void read_options(const Json& json, GuardOptions& options) {
   if (fields.has("version")) fields.version(options_version);
   fields.allow_only({"version", "preset", "on_spike", "loss", "grad_norm", "signals",
                      "on_non_finite_gradient", "max_grad_norm", "lookback", "budget", "rollback",
-                     "watch"});
+                     "watch", "recover", "recovery"});
   GuardOptions result = options;
   if (fields.has("preset")) {
     if (fields.text("preset") != "lightning") fields.refuse("preset", "\"lightning\"");
@@ -239,6 +263,8 @@ void read_options(const Json& json, GuardOptions& options) {
   fields.read("max_grad_norm", result.max_grad_norm);
   fields.read("lookback", result.lookback);
   fields.read("watch", result.watch);
+  fields.read("recover", result.recover);
+  if (fields.has("recovery")) read_recovery_options(fields.object("recovery"), result.recovery);
   if (fields.has("budget")) read_budget(fields.object("budget"), result.budget);
   if (fields.has("rollback")) read_rollback_options(fields.object("rollback"), result.rollback);
   validate(result);

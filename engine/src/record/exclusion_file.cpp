@@ -15,9 +15,10 @@
 namespace spikeguard {
 namespace {
 
-// A file keeps the first version until it needs the second, so that older readers can load it.
+// A file keeps the first version until it needs a later one, so that older readers can load it.
 constexpr int first_exclusions_version = 1;
 constexpr int version_with_includes = 2;
+constexpr int version_with_recovery = 3;
 constexpr std::string_view header_opening = R"({"type":"header",)";
 // No header is longer. More NULs than this once held lines, so they are damage.
 constexpr std::size_t longest_torn_header = 512;
@@ -58,7 +59,7 @@ void read_exclusion_line(std::string_view text, ExclusionRecord& record, TextLay
   const Json json = parse_json(text, "it");
   if (json.is_object() && json.contains("type") && json["type"] == "header") {
     const Fields header(json);
-    layout.version = std::max(layout.version, header.version(version_with_includes));
+    layout.version = std::max(layout.version, header.version(version_with_recovery));
     read_header_fields(header, record.order);
     layout.has_header = true;
   } else if (layout.has_header) {
@@ -120,8 +121,10 @@ std::pair<ExclusionRecord, TextLayout> parse_exclusions(std::string_view bytes,
   return {std::move(record), layout};
 }
 
-bool is_include_line(const ExclusionLine& line) {
-  return std::holds_alternative<IncludeLine>(line);
+int version_for(const ExclusionLine& line) {
+  if (std::holds_alternative<RecoveryLine>(line)) return version_with_recovery;
+  return std::holds_alternative<IncludeLine>(line) ? version_with_includes
+                                                   : first_exclusions_version;
 }
 
 // The bytes that add a header (unless null) and these lines to a file. Throws InputError for a
@@ -142,10 +145,11 @@ std::string format_exclusions(const DataOrder* header, std::span<const Exclusion
     }
     add(json);
   }
-  bool may_include = layout.version >= version_with_includes;
+  int version = layout.version;
   for (const ExclusionLine& line : lines) {
-    if (is_include_line(line) && !std::exchange(may_include, true)) {
-      add({{"type", "header"}, {"version", version_with_includes}});
+    if (version_for(line) > version) {
+      version = version_for(line);
+      add({{"type", "header"}, {"version", version}});
     }
     const Json json = line_to_json(line);
     line_from_json(json);
@@ -362,7 +366,9 @@ void ExclusionFile::write(std::span<const ExclusionLine> lines) {
   }
   bytes_ += bytes;
   layout_.line_open = false;
-  if (std::ranges::any_of(lines, is_include_line)) layout_.version = version_with_includes;
+  for (const ExclusionLine& line : lines) {
+    layout_.version = std::max(layout_.version, version_for(line));
+  }
   knows_more_ = false;
 }
 

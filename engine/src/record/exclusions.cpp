@@ -1,184 +1,11 @@
 #include <algorithm>
-#include <array>
-#include <cmath>
 #include <iterator>
-#include <limits>
+#include <set>
 #include <utility>
 
-#include <fmt/format.h>
-
-#include "spikeguard/detail/options.hpp"
 #include "spikeguard/detail/record.hpp"
 
 namespace spikeguard {
-namespace {
-
-constexpr std::array event_number_fields{std::pair{"value", &Event::value},
-                                         std::pair{"expected", &Event::expected},
-                                         std::pair{"limit", &Event::limit}};
-constexpr std::array event_text_fields{
-    std::pair{"host", &Event::host}, std::pair{"parameters", &Event::parameters},
-    std::pair{"origin", &Event::origin}, std::pair{"remedy", &Event::remedy}};
-
-// `usual` is the action that the type of the line implies.
-void put_event_fields(Json& json, const Event& event, Action usual) {
-  json["batch"] = event.batch;
-  // A skip that a person wrote has no signal, and must not gain a reason on its way through here.
-  if (!event.signal.empty() || event.kind != Event().kind) json["reason"] = to_string(event.kind);
-  if (!event.signal.empty()) json["signal"] = event.signal;
-  if (event.action != usual) json["action"] = to_string(event.action);
-  if (event.since_batch != event.batch) json["since_batch"] = event.since_batch;
-  for (const auto& [key, member] : event_number_fields) {
-    if (event.*member != 0 || std::signbit(event.*member)) json[key] = json_number(event.*member);
-  }
-  if (!event.ranks.empty()) json["ranks"] = event.ranks;
-  if (event.micro_batch) json["micro_batch"] = *event.micro_batch;
-  if (event.transient) json["transient"] = true;
-  for (const auto& [key, member] : event_text_fields) {
-    if (!(event.*member).empty()) json[key] = event.*member;
-  }
-}
-
-bool is_rank_number(const Json& value) {
-  const double rank = value.is_number() ? value.get<double>() : -1;
-  return rank >= 0 && rank <= std::numeric_limits<int>::max() && rank == std::trunc(rank);
-}
-
-Event get_event_fields(const Fields& fields, std::int64_t batch, Action usual) {
-  Event event{.action = usual, .batch = batch, .since_batch = batch};
-  if (fields.has("reason")) event.kind = parse_event_kind(fields.text("reason"));
-  if (fields.has("action")) event.action = parse_action(fields.text("action"));
-  fields.read("signal", event.signal);
-  fields.read("since_batch", event.since_batch);
-  for (const auto& [key, member] : event_number_fields) fields.read(key, event.*member);
-  for (const auto& [key, member] : event_text_fields) fields.read(key, event.*member);
-  fields.read("micro_batch", event.micro_batch);
-  fields.read("transient", event.transient);
-  if (!fields.has("ranks")) return event;
-  for (const Json& rank : fields.array("ranks")) {
-    if (!is_rank_number(rank)) fields.refuse("ranks", "a list of rank numbers");
-    event.ranks.push_back(rank.get<int>());
-  }
-  return event;
-}
-
-std::int64_t get_batch_field(const Fields& fields, std::string_view key,
-                             std::optional<std::int64_t> otherwise = {}) {
-  if (otherwise && !fields.has(key)) return *otherwise;
-  const std::int64_t batch = fields.integer(key);
-  if (batch < 0 || batch > max_batch) fields.refuse(key, fmt::format("from 0 to {}", max_batch));
-  return batch;
-}
-
-int get_count_field(const Fields& fields, std::string_view key) {
-  const int count = fields.has(key) ? fields.small_integer(key) : 1;
-  if (count < 1) fields.refuse(key, "at least 1");
-  return count;
-}
-
-BatchRange get_range_fields(const Fields& fields) {
-  const BatchRange range{get_batch_field(fields, "first"), get_batch_field(fields, "last")};
-  if (range.last < range.first) {
-    fields.refuse("last", fmt::format("at least first, which is {}", range.first));
-  }
-  return range;
-}
-
-Json typed_line_json(const SkipLine& line) {
-  Json json = {{"type", "skip"},
-               {"batch", line.event.batch},
-               {"epoch", line.epoch},
-               {"batch_in_epoch", line.batch_in_epoch}};
-  put_event_fields(json, line.event, Action::skip);
-  if (line.rank_count != 1) json["rank_count"] = line.rank_count;
-  for (const FlaggedValue& flag : line.flags) {
-    Json entry = {{"signal", flag.signal}};
-    if (flag.rank) entry["rank"] = *flag.rank;
-    entry["value"] = json_number(flag.value);
-    json["flags"].push_back(std::move(entry));
-  }
-  return json;
-}
-
-SkipLine get_skip_line(const Fields& fields) {
-  SkipLine line{.event = get_event_fields(fields, get_batch_field(fields, "batch"), Action::skip),
-                .rank_count = get_count_field(fields, "rank_count")};
-  fields.read("epoch", line.epoch);
-  fields.read("batch_in_epoch", line.batch_in_epoch);
-  if (!fields.has("flags")) return line;
-  for (const Json& entry : fields.array("flags")) {
-    if (!entry.is_object()) fields.refuse("flags", "a list of objects");
-    const Fields flag(entry, "flags.");
-    if (flag.has("rank") && !is_rank_number(flag.at("rank"))) flag.refuse("rank", "a rank number");
-    line.flags.push_back({.signal = flag.text("signal"), .value = flag.number("value")});
-    flag.read("rank", line.flags.back().rank);
-  }
-  return line;
-}
-
-Json noted_range_json(std::string_view type, BatchRange range, const std::string& note) {
-  Json json = {{"type", type}, {"first", range.first}, {"last", range.last}};
-  if (!note.empty()) json["note"] = note;
-  return json;
-}
-
-Json typed_line_json(const ExcludeLine& line) {
-  return noted_range_json("exclude", line.range, line.note);
-}
-
-Json typed_line_json(const IncludeLine& line) {
-  return noted_range_json("include", line.range, line.note);
-}
-
-template <class Line>
-Line get_noted_range(const Fields& fields) {
-  Line line{.range = get_range_fields(fields)};
-  fields.read("note", line.note);
-  return line;
-}
-
-Json typed_line_json(const RollbackLine& line) {
-  const Rollback& rollback = line.rollback;
-  Json json = {{"type", "rollback"},
-               {"first", rollback.excluded.first},
-               {"last", rollback.excluded.last},
-               {"to_batch", rollback.to_batch},
-               {"attempt", rollback.attempt}};
-  if (rollback.lr_scale != 1) json["lr_scale"] = json_number(rollback.lr_scale);
-  if (rollback.lr_batches != 0) json["lr_batches"] = rollback.lr_batches;
-  put_event_fields(json, line.event, Action::rollback);
-  return json;
-}
-
-RollbackLine get_rollback_line(const Fields& fields) {
-  const BatchRange range = get_range_fields(fields);
-  Rollback rollback{.to_batch = get_batch_field(fields, "to_batch", range.first),
-                    .excluded = range,
-                    .attempt = get_count_field(fields, "attempt"),
-                    .lr_batches = get_batch_field(fields, "lr_batches", 0)};
-  fields.read("lr_scale", rollback.lr_scale);
-  if (!std::isfinite(rollback.lr_scale) || rollback.lr_scale < 0) {
-    fields.refuse("lr_scale", "finite and not negative");
-  }
-  const std::int64_t batch = get_batch_field(fields, "batch", range.last);
-  return {rollback, get_event_fields(fields, batch, Action::rollback)};
-}
-
-}  // namespace
-
-Json line_to_json(const ExclusionLine& line) {
-  return std::visit([](const auto& typed) { return typed_line_json(typed); }, line);
-}
-
-ExclusionLine line_from_json(const Json& json) {
-  const Fields fields(json);
-  const std::string type = fields.text("type");
-  if (type == "skip") return get_skip_line(fields);
-  if (type == "exclude") return get_noted_range<ExcludeLine>(fields);
-  if (type == "include") return get_noted_range<IncludeLine>(fields);
-  if (type == "rollback") return get_rollback_line(fields);
-  fields.refuse("type", "skip, exclude, include or rollback");
-}
 
 void BatchSet::insert(BatchRange range) {
   if (range.last < range.first) return;
@@ -232,10 +59,12 @@ BatchRange range_of(const ExclusionLine& line) {
   }
   if (const auto* exclude = std::get_if<ExcludeLine>(&line)) return exclude->range;
   if (const auto* include = std::get_if<IncludeLine>(&line)) return include->range;
+  if (const auto* other = std::get_if<RecoveryLine>(&line)) return {other->batch, other->batch - 1};
   return std::get<RollbackLine>(line).rollback.excluded;
 }
 
 void Exclusions::add(ExclusionLine line) {
+  if (auto* recovery = std::get_if<RecoveryLine>(&line)) return add_recovery(std::move(*recovery));
   const BatchRange range = range_of(line);
   const std::size_t index = lines_.size();
   if (std::holds_alternative<SkipLine>(line)) {
@@ -260,10 +89,33 @@ void Exclusions::add(ExclusionLine line) {
   lines_.push_back(std::move(line));
 }
 
-void Exclusions::supersede_from(std::int64_t batch) {
-  for (auto skip = skips_.lower_bound(batch); skip != skips_.end(); skip = skips_.erase(skip)) {
-    abandon(skip->second);
+void Exclusions::add_recovery(RecoveryLine line) {
+  using enum RecoveryLine::Kind;
+  if (line.kind == go_back) {
+    supersede_from(line.batch);
+    ++rollback_count_;
+  } else if (line.kind == cap) {
+    // Only a run that has parted from the one on record sets a cap with later lines in force.
+    for (const auto kind : {go_back, cap, finding, reached}) {
+      abandon_from(recoveries_.at(static_cast<std::size_t>(kind)), line.batch + 1);
+    }
   }
+  if (line.kind == go_back || line.kind == cap) steering_.push_back(lines_.size());
+  recoveries_.at(static_cast<std::size_t>(line.kind)).emplace(line.batch, lines_.size());
+  fates_.push_back(Fate::in_force);
+  remaining_.emplace_back();
+  lines_.emplace_back(std::move(line));
+}
+
+void Exclusions::abandon_from(LinesByBatch& lines, std::int64_t batch) {
+  for (auto line = lines.lower_bound(batch); line != lines.end(); line = lines.erase(line)) {
+    abandon(line->second);
+  }
+}
+
+void Exclusions::supersede_from(std::int64_t batch) {
+  abandon_from(skips_, batch);
+  for (LinesByBatch& lines : recoveries_) abandon_from(lines, batch);
   while (!rollbacks_.empty() && rollback_line(rollbacks_.back()).rollback.excluded.first >= batch) {
     abandon(rollbacks_.back().line);
     rollbacks_.pop_back();
@@ -363,6 +215,57 @@ double Exclusions::lr_scale(std::int64_t batch) const {
     if (since > 0 && since <= rollback.lr_batches) scale *= rollback.lr_scale;
   }
   return scale;
+}
+
+const RecoveryLine* Exclusions::recovery_at(RecoveryLine::Kind kind, std::int64_t batch) const {
+  const auto [first, end] = recoveries_.at(static_cast<std::size_t>(kind)).equal_range(batch);
+  return first == end ? nullptr : &std::get<RecoveryLine>(lines_[std::prev(end)->second]);
+}
+
+std::vector<const RecoveryLine*> Exclusions::recoveries(RecoveryLine::Kind kind,
+                                                        std::int64_t before) const {
+  std::vector<const RecoveryLine*> found;
+  for (const auto& [batch, line] : recoveries_.at(static_cast<std::size_t>(kind))) {
+    if (batch < before) found.push_back(&std::get<RecoveryLine>(lines_[line]));
+  }
+  return found;
+}
+
+std::vector<const RecoveryLine*> Exclusions::steering() const {
+  std::vector<const RecoveryLine*> found;
+  found.reserve(steering_.size());
+  for (const std::size_t line : steering_) found.push_back(&std::get<RecoveryLine>(lines_[line]));
+  return found;
+}
+
+// Each line supersedes those at later batches, so the ones in force stand in the order of theirs.
+std::optional<double> Exclusions::cap_at(std::int64_t batch) const {
+  for (auto place = steering_.rbegin(); place != steering_.rend(); ++place) {
+    const auto& line = std::get<RecoveryLine>(lines_[*place]);
+    if (!is_superseded(*place) && line.batch <= batch) return line.cap;
+  }
+  return std::nullopt;
+}
+
+std::int64_t Exclusions::covered_until() const {
+  using enum RecoveryLine::Kind;
+  std::int64_t end = 0;
+  // Dropped samples say nothing of the state: a run that has parted from its record keeps them.
+  for (const auto kind : {go_back, cap, reached}) {
+    const LinesByBatch& lines = recoveries_.at(static_cast<std::size_t>(kind));
+    if (!lines.empty()) end = std::max(end, lines.rbegin()->first + (kind == cap ? 1 : 0));
+  }
+  return end;
+}
+
+std::vector<std::int64_t> Exclusions::dropped_indices() const {
+  std::set<std::int64_t> indices;
+  for (const RecoveryLine* line : recoveries(RecoveryLine::Kind::samples)) {
+    for (const DroppedSample& sample : line->samples) {
+      if (sample.index) indices.insert(*sample.index);
+    }
+  }
+  return {indices.begin(), indices.end()};
 }
 
 }  // namespace spikeguard

@@ -114,6 +114,15 @@ void SharedRecord::append(std::span<const ExclusionLine> lines) {
   for (const ExclusionLine& line : lines) exclusions_.add(line);
 }
 
+void SharedRecord::append_unheard(const ExclusionLine& line) {
+  exclusions_.add(line);
+  try {
+    if (file_ && !folder_is_deleted()) file_->append({&line, 1});
+  } catch (const Error& error) {
+    tell(error.what());
+  }
+}
+
 void SharedRecord::secure() {
   if (!file_) return;
   try {

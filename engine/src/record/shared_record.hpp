@@ -25,6 +25,8 @@ class SharedRecord {
   const Exclusions& exclusions() const { return exclusions_; }
   /// Collective. No rank returns before the lines are on disk; if they cannot be, all throw.
   void append(std::span<const ExclusionLine> lines);
+  /// The same with no collective, for a line that no rank acts on. A failure is only told.
+  void append_unheard(const ExclusionLine& line);
 
   /// Paths that begin with the option `directory` lead into the run's folder, wherever it is now.
   Files& files() { return folder_ ? *folder_ : files_; }

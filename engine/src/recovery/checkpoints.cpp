@@ -73,7 +73,13 @@ bool Checkpoints::wait_or_tell() {
 }
 
 void Checkpoints::keep_the_worthy() {
-  points_ = worth_keeping(points_, keep_, guard_.options(), GuardInternals::course_of_loss(guard_));
+  std::vector<std::int64_t> kept =
+      worth_keeping(points_, keep_, guard_.options(), GuardInternals::course_of_loss(guard_));
+  const Progress* progress = GuardInternals::progress(guard_);
+  if (progress != nullptr && keep_ > 1) {
+    std::ranges::copy(for_returns(points_, *progress), std::back_inserter(kept));
+  }
+  std::erase_if(points_, [&](std::int64_t batch) { return std::ranges::count(kept, batch) == 0; });
 }
 
 // Those of an abandoned history that lie ahead are left until the run has passed them.

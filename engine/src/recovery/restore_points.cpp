@@ -65,6 +65,15 @@ void RestorePoints::publish() {
   guard_.set_restore_points(std::move(points));
 }
 
+std::optional<std::int64_t> RestorePoints::nearest(std::int64_t batch) const {
+  std::vector<std::int64_t> points = snapshots_.batches();
+  points.insert(points.end(), checkpoints_.batches().begin(), checkpoints_.batches().end());
+  if (points.empty()) return std::nullopt;
+  std::ranges::sort(points);
+  const auto after = std::ranges::upper_bound(points, batch);
+  return after == points.begin() ? *after : *(after - 1);
+}
+
 // Taking them
 
 void RestorePoints::refuse(std::string_view what, const std::string& fault) {

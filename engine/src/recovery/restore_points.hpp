@@ -25,6 +25,10 @@ class RestorePoints {
   bool start(bool resumes);
   bool has_passed_over() const { return checkpoints_.has_passed_over(); }
 
+  const Snapshots& snapshots() const { return snapshots_; }
+  /// The newest point of either kind at or before a batch, or else the oldest that there is.
+  std::optional<std::int64_t> nearest(std::int64_t batch) const;
+
   bool checkpoint_due() const { return checkpoints_.due(); }
   bool snapshot_due() const { return snapshots_.due(); }
   /// These return words for a tensor that is not finite. They have then stored nothing, and the

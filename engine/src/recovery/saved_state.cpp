@@ -27,6 +27,31 @@ Json rollbacks_before(const Exclusions& exclusions, std::int64_t batch) {
   return rollbacks;
 }
 
+// What tells one history from another: the returns and caps, and how many batches lost samples.
+Json recoveries_before(const Exclusions& exclusions, std::int64_t batch) {
+  using enum RecoveryLine::Kind;
+  Json turns = Json::array();
+  for (const auto kind : {go_back, cap}) {
+    for (const RecoveryLine* line : exclusions.recoveries(kind, batch)) {
+      turns.push_back({line->batch, line->event.batch, line->attempt, line->cap.value_or(0)});
+    }
+  }
+  return {{"turns", turns}, {"thinned", exclusions.recoveries(samples, batch).size()}};
+}
+
+std::optional<std::string> unfollowed_recovery(const Fields& state, const Exclusions& exclusions) {
+  const Json in_force = recoveries_before(exclusions, state.integer("batch"));
+  const Json none = recoveries_before(exclusions, 0);
+  const Fields followed = state.has("followed") ? state.object("followed") : Fields(none);
+  const Json& known = followed.array("turns");
+  for (const Json& turn : in_force["turns"]) {
+    if (std::find(known.begin(), known.end(), turn) != known.end()) continue;
+    return fmt::format("it does not follow the return or cap at batch {}", dump_json(turn[0]));
+  }
+  if (followed.integer("thinned") >= in_force["thinned"]) return std::nullopt;
+  return "it has trained on samples that were dropped later";
+}
+
 std::vector<BatchRange> honoured_ranges(const Fields& state) {
   std::vector<BatchRange> ranges;
   for (const Json& pair : state.array("excluded")) {
@@ -75,16 +100,19 @@ Json state_frame(int rank, int ranks, const DataOrder& order, const Position& po
   for (const BatchRange& range : ranges_before(exclusions, position.batch)) {
     excluded.push_back(Json::array({range.first, range.last}));
   }
-  return {{"version", guard_state_version},
-          {"rank", rank},
-          {"rank_count", ranks},
-          {"data_order", data_order_json(order)},
-          {"batch", position.batch},
-          {"step", position.step},
-          {"epoch", position.epoch},
-          {"batch_in_epoch", position.batch_in_epoch},
-          {"excluded", excluded},
-          {"rollbacks", rollbacks_before(exclusions, position.batch)}};
+  Json frame{{"version", guard_state_version},
+             {"rank", rank},
+             {"rank_count", ranks},
+             {"data_order", data_order_json(order)},
+             {"batch", position.batch},
+             {"step", position.step},
+             {"epoch", position.epoch},
+             {"batch_in_epoch", position.batch_in_epoch},
+             {"excluded", excluded},
+             {"rollbacks", rollbacks_before(exclusions, position.batch)}};
+  const Json followed = recoveries_before(exclusions, position.batch);
+  if (followed != recoveries_before(exclusions, 0)) frame["followed"] = followed;
+  return frame;
 }
 
 Json parse_state(std::string_view text) {
@@ -138,7 +166,7 @@ std::optional<std::string> why_state_is_outdated(const Fields& state,
     return fmt::format("it does not follow the rollback that excluded batches {}-{}",
                        dump_json(rollback[0]), dump_json(rollback[1]));
   }
-  return std::nullopt;
+  return unfollowed_recovery(state, exclusions);
 }
 
 }  // namespace spikeguard

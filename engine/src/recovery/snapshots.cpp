@@ -1,7 +1,5 @@
 #include "recovery/snapshots.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <exception>
@@ -10,6 +8,7 @@
 
 #include <fmt/format.h>
 
+#include "agree/exchange.hpp"
 #include "guard/guard_internals.hpp"
 #include "recovery/spacing.hpp"
 
@@ -70,19 +69,30 @@ Snapshots::Snapshots(Guard& guard, Communicator& communicator, detail::TrainingS
       state_(state),
       scan_(scan),
       every_(settings.snapshot_every),
+      follows_progress_(guard.options().recover && guard.options().enabled &&
+                        !guard.options().watch),
       limit_(settings.snapshot_memory),
       available_(std::move(available)) {
-  if (every_ == 0) return;
-  std::array<char, 256> host{};
-  ::gethostname(host.data(), host.size() - 1);
-  ranks_on_host_ =
-      static_cast<int>(std::ranges::count(communicator.all_gather(host.data()), host.data()));
+  if (!are_on()) return;
+  const std::string host = this_host();
+  ranks_on_host_ = static_cast<int>(std::ranges::count(communicator.all_gather(host), host));
 }
 
 bool Snapshots::due() const {
   const std::int64_t step = guard_.position().step;
-  return every_ > 0 && capacity_ > 0 &&
-         (!taken_step_ || (step % every_ == 0 && step != taken_step_));
+  if (!are_on() || capacity_ == 0) return false;
+  const bool is_time = every_ > 0 ? step % every_ == 0 : Progress::is_time_to_look(step);
+  return !taken_step_ || (is_time && step != taken_step_);
+}
+
+std::optional<std::int64_t> Snapshots::fresh_batch() const {
+  if (points_.empty() || points_.rbegin()->second.step != guard_.position().step) return {};
+  return points_.rbegin()->first;
+}
+
+std::optional<int> Snapshots::slot_at(std::int64_t batch) const {
+  const auto found = points_.find(batch);
+  return found == points_.end() ? std::nullopt : std::optional(found->second.slot);
 }
 
 std::vector<std::int64_t> Snapshots::batches() const {
@@ -118,6 +128,8 @@ void Snapshots::plan(std::uint64_t bytes) {
   }
   shrink_to(count);
   if (told_ && told_->first == count && largest <= told_->second + (told_->second / 4)) return;
+  // The optimizer has no state before its first step, and the next point comes right after that.
+  if (every_ == 0 && count == most_points && guard_.position().step == 0) return;
   told_ = {count, largest};
   const std::string why_fewer =
       count == most_points ? ""
@@ -136,6 +148,10 @@ void Snapshots::plan(std::uint64_t bytes) {
 // As if there were a point at the present batch already.
 void Snapshots::give_up_point() {
   std::vector<std::int64_t> points = batches();
+  if (follows_progress_) {
+    points_.erase(least_trusted(points, *GuardInternals::progress(guard_)));
+    return;
+  }
   points.push_back(guard_.position().batch);
   points_.erase(points[least_needed(points, every_, guard_.options(),
                                     GuardInternals::course_of_loss(guard_))]);
@@ -190,7 +206,7 @@ std::optional<std::string> Snapshots::take() {
     error = std::current_exception();
   }
   if (!on_any_rank(is_short || own_fault || error)) {
-    points_[position.batch] = {slot, guard_.save()};
+    points_[position.batch] = {slot, position.step, guard_.save()};
     return std::nullopt;
   }
   detail::on_every_rank(communicator_, [&] {

@@ -23,12 +23,15 @@ class Snapshots {
             const StateScan& scan, const detail::RunSettings& settings,
             std::function<std::uint64_t()> available);
 
-  bool are_on() const { return every_ > 0; }
+  bool are_on() const { return every_ > 0 || follows_progress_; }
   bool due() const;
   /// Collective. If some rank's state is not finite, it returns words for that and keeps no point.
   std::optional<std::string> take();
   /// Ascending.
   std::vector<std::int64_t> batches() const;
+  /// The batch of the last one, which was taken at the present step; else empty.
+  std::optional<std::int64_t> fresh_batch() const;
+  std::optional<int> slot_at(std::int64_t batch) const;
   /// Collective. Returns the guard's state, which the caller loads.
   const std::string& load(std::int64_t batch);
   /// The run has gone back to `batch`, so later points are of a history that it has left.
@@ -39,6 +42,7 @@ class Snapshots {
  private:
   struct Point {
     int slot = 0;
+    std::int64_t step = 0;
     std::string guard_state;
   };
 
@@ -53,6 +57,8 @@ class Snapshots {
   detail::TrainingState& state_;
   const StateScan& scan_;
   std::int64_t every_;
+  // Under `recover`, which says when to take them, unless the user does, and which to keep.
+  bool follows_progress_;
   std::optional<std::uint64_t> limit_;
   std::function<std::uint64_t()> available_;
   int ranks_on_host_ = 1;

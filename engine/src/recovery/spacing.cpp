@@ -80,4 +80,23 @@ std::size_t least_needed(std::span<const std::int64_t> points, std::int64_t ever
   return thin_out(points, points.back(), every, horizon, spared);
 }
 
+std::int64_t least_trusted(std::span<const std::int64_t> points, const Progress& progress) {
+  const auto& trusted = progress.trusted();
+  const auto untrusted = std::ranges::find_if(points, [&](std::int64_t batch) {
+    return std::ranges::find(trusted, batch, &Progress::Point::batch) == trusted.end();
+  });
+  return untrusted == points.end() ? points.front() : *untrusted;
+}
+
+std::vector<std::int64_t> for_returns(std::span<const std::int64_t> points,
+                                      const Progress& progress) {
+  std::vector<std::int64_t> kept;
+  if (progress.trusted().empty()) return kept;
+  for (const auto& end : {progress.trusted().front(), progress.trusted().back()}) {
+    const auto after = std::ranges::upper_bound(points, end.batch);
+    if (after != points.begin()) kept.push_back(*(after - 1));
+  }
+  return kept;
+}
+
 }  // namespace spikeguard

@@ -22,6 +22,7 @@ from torch.utils.data import (
 from .. import _engine
 from .._errors import InputError
 from .communicators import Communicator
+from .samples import DatasetIndices
 from .undo import Generators, storable
 
 # Of an epoch's beginning, and of each tensor or container in it.
@@ -109,6 +110,8 @@ class Cursor:
         """With `order_is_declared`, the user vouches for the same samples on any rank count."""
         self._generators, self._communicator = generators, communicator
         self._order_is_declared = order_is_declared
+        # Set by a guard that may have to name single samples.
+        self.indices: DatasetIndices | None = None
         self._count = 1
         self._loader: Any = None
         self._iterator: Iterator[Any] | None = None
@@ -158,10 +161,13 @@ class Cursor:
         """The items of the next batch, or as many as are left."""
         if self._iterator is None:
             self._epoch_start = order_state(self._loader, self._generators)
-            self._iterator, self._first_items = iter(self._loader), []
+            self._iterator, self._first_items = self._iterate(), []
         items = self._take(self._count)
         self._has_ended = not items
         return items
+
+    def _iterate(self) -> Iterator[Any]:
+        return iter(self._loader) if self.indices is None else self.indices.iterate(self._loader)
 
     def _order(self) -> dict[str, int]:
         return data_order_of(self._loader, self._count * self._communicator.size)
@@ -174,6 +180,8 @@ class Cursor:
     def _take(self, count: int) -> list[Any]:
         assert self._iterator is not None
         items = list(take(self._iterator, count))
+        if self.indices is not None:
+            self.indices.note_draw(len(items))
         if self._first_items is not None and len(self._first_items) < _ITEMS_TO_KNOW_AGAIN:
             wanted = _ITEMS_TO_KNOW_AGAIN - len(self._first_items)
             self._first_items += [list(_checksums(item)) for item in items[:wanted]]
@@ -206,7 +214,7 @@ class Cursor:
         self._require_same_order(target)
         if seeks:
             # One that was read to its end may have begun again.
-            self._iterator = iter(()) if target.get("has_ended") else iter(self._loader)
+            self._iterator = iter(()) if target.get("has_ended") else self._iterate()
         else:
             self._read_up_to(batch_in_epoch, target)
         if "now" in target:
@@ -234,11 +242,13 @@ class Cursor:
     def _read_up_to(self, batch_in_epoch: int, target: dict[str, Any]) -> None:
         if self._epoch_start is not None:
             restore_order(self._loader, self._generators, self._epoch_start)
-        self._iterator, self._first_items = iter(self._loader), []
+        self._iterator, self._first_items = self._iterate(), []
         wanted, at_least = batch_in_epoch * self._count, (batch_in_epoch - 1) * self._count + 1
         drawn = len(self._take(min(wanted, _ITEMS_TO_KNOW_AGAIN)))
         self._require_same_samples(target)
         drop(self._iterator, wanted, at_least, drawn)
+        if self.indices is not None:
+            self.indices.note_draw(wanted - drawn)
 
     def _require_same_samples(self, target: dict[str, Any]) -> None:
         saved, change = target.get("first_items") or [], target.get("rank_change")

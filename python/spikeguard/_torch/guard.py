@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypeVar, overload
 
-from torch import nn
+from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from .._errors import Error, InputError, RankFailure
 from .._options import RunOptions, require_count
 from .._verdict import Position, Verdict
+from .batch_runner import BatchRunner
 from .communicators import DEFAULT_DEADLINE, MpiCommunicator, describe_error, find_communicator
 from .data import certain_length, for_another_rank
 from .gradients import Placement
@@ -40,6 +41,8 @@ class Guard:
     With `checkpoint_every`, it saves checkpoints in `directory` or in a `store`, resumes from the
     newest when it is created, and can roll back. With `snapshot_every`, it can roll back to copies
     in each rank's memory, of at most `snapshot_memory` bytes. Both also hold the `extra_state`.
+
+    With `recover`, it finds the cause of a trouble by experiment and mends that; see `run`.
     """
 
     def __init__(
@@ -83,11 +86,12 @@ class Guard:
             saving=self._saving,
         )
         self._cursor = self._guarded.cursor
-        self._holds_batch = False
+        self._runner = BatchRunner(model, self._guarded)
+        self._holds_batch = self._accumulates = False
         # The argument that makes the guard go back in the data, if there is one.
         self._goes_back_by = (
             "checkpoint_every" if checkpoint_every else "snapshot_every" if snapshot_every else ""
-        ) or ("store" if store is not None else "")
+        ) or ("store" if store is not None else "recover" if self._saving.recovers else "")
         self._weights_version: int | None = self._version_of_weights()
         if isinstance(self._guarded.communicator, MpiCommunicator):
             # Under mpirun, a rank that ends early would leave the others waiting.
@@ -119,7 +123,7 @@ class Guard:
     @overload
     def batches(self, loader: Iterable[T], *, accumulate: int) -> Iterator[list[T]]: ...
     def batches(self, loader: Iterable[Any], *, accumulate: int | None = None) -> Iterator[Any]:
-        """One epoch of `loader`, without the excluded batches. Call `step` once for each.
+        """One epoch of `loader`, without the excluded batches. Each needs one `step` or `run`.
 
         With `accumulate`, a batch is a list of that many items. The epoch ends on all ranks when
         any has no more data. After a resume or rollback it goes on from the restored place.
@@ -144,10 +148,12 @@ class Guard:
         guarded = self._guarded
         while not (guarded.is_closed and self.stopped) and guarded.run.next_batch(follow, draw):
             self._holds_batch, self._weights_version = True, None
+            self._accumulates = accumulate is not None
             try:
                 yield items[0] if accumulate is None else items
             finally:
                 unjudged, self._holds_batch = self._holds_batch, False
+                self._accumulates = False
             if unjudged:
                 raise InputError(
                     "each batch needs one call of step or check; to accumulate gradients, "
@@ -180,6 +186,8 @@ class Guard:
         If it is `applied`, the gradients are ready and the scaler is updated: call the optimizer's
         own `step` and `zero_grad`. If not, the batch has been undone.
         """
+        if self._saving.recovers:
+            raise InputError("with recover the guard sets the rate of a step, so use step or run")
         self._close_batch()
         return self._guarded.check()
 
@@ -206,6 +214,32 @@ class Guard:
             self.observe(loss, weight, signals)
         self._close_batch()
         return self._guarded.run.step(run_pass)
+
+    def run(
+        self,
+        loss_of: Callable[[Any], Tensor],
+        batch: Any,
+        *,
+        select: Callable[[Any, list[int]], Any] | None = None,
+    ) -> Verdict:
+        """One batch: `loss_of(batch)` runs forward, and the guard runs backward and steps.
+
+        It returns the mean loss, or one loss for each sample. Under `recover` it is also called with
+        the same batch again, with part of it, with an earlier one and under older weights, so it
+        should change nothing. `select(batch, places)` gives a batch of just those samples, where
+        they are not the rows of its tensors. With `accumulate`, it gets each item in turn.
+        """
+        if not callable(loss_of):
+            raise InputError(f"loss_of is of type {type(loss_of).__name__}, but must be a function")
+        if self._accumulates and not isinstance(batch, list | tuple):
+            raise InputError("with accumulate, give run the list of items that batches gave")
+        self._close_batch()
+        try:
+            with self._runner.holding(loss_of, batch if self._accumulates else [batch], select):
+                return self._guarded.run.run(self._runner)
+        except BaseException:
+            self._guarded.run.discard_batch()
+            raise
 
     def announce_change(self) -> None:
         """Says that the loss changes on purpose with the next verdict. One rank's call is enough.

@@ -24,16 +24,19 @@ from torch.optim.lr_scheduler import LRScheduler
 from .. import _engine
 from .._errors import Error, InputError, report
 from .._options import engine_options
+from .._scan import TensorList
 from .._verdict import Position, Verdict
 from .averaging import start_equal
 from .communicators import Communicator
 from .data import Cursor
 from .gradients import Gradients, Placement
 from .non_finite_state import NonFiniteTensor, find_non_finite, live_buffers, non_finite_buffers
+from .samples import DatasetIndices
 from .saving import Saving
 from .scaler import LossScaler
 from .state.holders import Holders
 from .state.training_state import TrainingState
+from .tensors import local_part
 from .undo import Buffers, Generators
 
 Number = Tensor | SupportsFloat
@@ -62,6 +65,9 @@ class GuardedModel:
         def check_arguments() -> tuple[_engine.GuardOptions, Gradients]:
             saving.check()
             checked = engine_options(options)
+            if checked.recover and framework:
+                raise InputError(f"recover cannot be used inside {framework}; use a Guard")
+            saving.recovers, saving.has_directory = checked.recover, bool(options.get("directory"))
             if checked.asks_for_rollback() and not saving.has_restore_points:
                 raise InputError(
                     f"rollback cannot be done inside {framework}; use raise, with lookback"
@@ -75,9 +81,11 @@ class GuardedModel:
         self.communicator, self.optimizers = communicator, optimizers
         self.signals = checked.signals()
         self.buffers, self.generators = Buffers(model), Generators(model)
+        self.buffers_aside = Buffers(model)
         self.scaler = LossScaler(scaler, optimizers) if scaler and scaler.is_enabled() else None
         is_declared = (options.get("data_order") or {}).get("global_batch_size") is not None
         self.cursor = Cursor(self.generators, communicator, is_declared)
+        self.cursor.indices = DatasetIndices() if saving.recovers else None
         steppers = [*schedulers, *([self.scaler.scaler] if self.scaler else [])]
         holders = Holders(
             model, optimizers, steppers, saving.extra_state, self.buffers, self.cursor
@@ -163,7 +171,7 @@ class GuardedModel:
 
     @contextmanager
     def stepping(self, lr_scale: float) -> Iterator[None]:
-        """Around the optimizer step: the scaler stays out of it, and a rollback's cut applies."""
+        """Around the optimizer step: the scaler stays out of it, and a cut or a cap applies."""
         groups = [group for each in self.optimizers for group in each.param_groups]
         with ExitStack() as undo:
             if self.scaler is not None:
@@ -242,6 +250,22 @@ class GuardedModel:
     def learning_rate(self) -> float | None:
         rate = self.optimizers[0].param_groups[0].get("lr")
         return None if rate is None else float(rate)
+
+    def highest_rate(self) -> float:
+        groups = (group for each in self.optimizers for group in each.param_groups)
+        return max(float(group.get("lr") or 0) for group in groups)
+
+    def weight_sizes(self) -> list[tuple[str, int, float]]:
+        named = {
+            name: local_part(each).detach()
+            for name, each in self.gradients.named_parameters().items()
+            if each.requires_grad and not nn.parameter.is_lazy(each)
+        }
+        norms = TensorList(list(named.values())).norms()
+        return [
+            (name, each.numel(), norm)
+            for (name, each), norm in zip(named.items(), norms, strict=True)
+        ]
 
     def step(self, lr_scale: float, evaluate: Callable[[], float] | None) -> None:
         self._to_be_stepped.clear()

@@ -47,14 +47,18 @@ class Saving:
     snapshot_every: int = 0
     snapshot_memory: int | None = None
     extra_state: Mapping[str, Stateful] = field(default_factory=dict)
+    # The option `recover` takes snapshots, and with a directory saves the best state if it gives up.
+    recovers: bool = False
+    has_directory: bool = False
 
     @property
     def has_checkpoints(self) -> bool:
-        return self.checkpoint_every > 0 or self.store is not None
+        is_asked_for = self.checkpoint_every > 0 or self.store is not None
+        return is_asked_for or (self.recovers and self.has_directory)
 
     @property
     def has_restore_points(self) -> bool:
-        return self.checkpoint_every > 0 or self.snapshot_every > 0
+        return self.checkpoint_every > 0 or self.snapshot_every > 0 or self.recovers
 
     @property
     def is_distributed(self) -> bool:

@@ -17,6 +17,7 @@
 #include "spikeguard/checkpoint_store.hpp"
 #include "spikeguard/guard.hpp"
 #include "spikeguard/loaders.hpp"
+#include "spikeguard/samples.hpp"
 
 namespace torch::nn {
 class Module;
@@ -111,7 +112,8 @@ class TorchGuard {
   detail::Epochs epochs(std::int64_t count) { return {*impl_, count}; }
 
   /// Collective. The rest of this epoch's batches, without the excluded ones, from any range or
-  /// pointer to one. Each must get one `step` or `check`. Checkpoints are saved between them.
+  /// pointer to one. Each must get one `run`, `step` or `check`. Checkpoints are saved between
+  /// them.
   ///
   /// To resume or roll back, the loader is begun again and read up to the place, unless it has
   /// `seek(epoch, items)`, which is then called before each `begin`.
@@ -124,6 +126,30 @@ class TorchGuard {
   detail::Batches<Loader, true> batches(Loader&& loader, int accumulation) {
     if (accumulation < 1) throw InputError("accumulation must be at least 1");
     return {*impl_, std::forward<Loader>(loader), accumulation};
+  }
+
+  /// Collective. One batch: `loss_of(batch)` runs forward, and the guard runs backward and steps.
+  /// It returns the mean loss, or one loss for each sample. If it throws on one rank, all throw
+  /// RankFailure.
+  ///
+  /// Under `recover` it is also called with the same batch again, with part of it, with an earlier
+  /// one and under older weights, so it should change nothing. `select(batch, places)` gives a
+  /// batch of just those samples, where they are not the rows of its tensors.
+  template <class LossOf, class Batch, class Select = detail::SelectRows>
+  Verdict run(const LossOf& loss_of, const Batch& batch, const Select& select = {}) {
+    return run_accumulated(loss_of, std::span(&batch, 1), select);
+  }
+  /// The same for the micro-batches of one batch, which `loss_of` gets in turn.
+  template <class LossOf, class MicroBatches, class Select = detail::SelectRows>
+  Verdict run_accumulated(const LossOf& loss_of, const MicroBatches& batch,
+                          const Select& select = {}) {
+    using Item = std::remove_cvref_t<decltype(*std::begin(batch))>;
+    std::vector<detail::MicroBatchInHand> items;
+    items.reserve(std::size(batch));
+    for (const Item& item : batch) items.push_back({item, detail::indices_in(item)});
+    return run_items(std::move(items), detail::batch_kind<Item>(select), [&](const std::any& item) {
+      return at::Tensor(loss_of(std::any_cast<const Item&>(item)));
+    });
   }
 
   /// Collective. `observe`, `check` and `apply` in one. An undefined loss is not observed.
@@ -159,10 +185,15 @@ class TorchGuard {
   /// Whether the ranks have agreed on a requested stop. `batches` then saves a checkpoint, and it
   /// and `epochs` give nothing more.
   bool stopped() const;
+  /// What `recover` has done so far. Empty without that option.
+  std::optional<RecoverySummary> recovery() const;
   /// For readings, exclusions, `request_stop`, `meet`, `fail` and `end_of_data`.
   Guard& engine();
 
  private:
+  Verdict run_items(std::vector<detail::MicroBatchInHand> items, detail::BatchKind kind,
+                    const std::function<at::Tensor(const std::any&)>& loss_of);
+
   std::unique_ptr<GuardedModel> impl_;
 };
 

@@ -38,6 +38,8 @@ class DataSource {
   /// Called after `start`: goes to just before a batch, or returns false to be read up to there.
   /// `told` is what `tell` said there; empty if that was on another rank count.
   virtual bool seek(const Position& /*position*/, std::string_view /*told*/) { return false; }
+  /// Of the samples in the last micro-batch, by which `recover` records a broken one.
+  virtual std::vector<std::int64_t> indices() const { return {}; }
 };
 
 /// A LibTorch data loader, or any range, as a source. Its items are micro-batches, tensors, or
@@ -58,6 +60,7 @@ class LoaderSource final : public DataSource {
     if (std::exchange(taken_, true)) has_next_ = pass_.advance();
     if (!has_next_) return std::nullopt;
     auto item = pass_.item();
+    indices_ = detail::indices_in(item);
     if constexpr (requires { item.target; }) {
       return MicroBatch{item.data, item.target};
     } else {
@@ -65,8 +68,11 @@ class LoaderSource final : public DataSource {
     }
   }
 
+  std::vector<std::int64_t> indices() const override { return indices_; }
+
  private:
   detail::LoaderPass<Loader&> pass_;
+  std::vector<std::int64_t> indices_;
   bool has_next_ = false;
   bool taken_ = false;
 };
@@ -75,6 +81,7 @@ class LoaderSource final : public DataSource {
 struct Loss {
   Loss(at::Tensor mean, std::optional<double> count = {}) : value(std::move(mean)), weight(count) {}
 
+  /// The mean loss, or one loss for each sample.
   at::Tensor value;
   /// What the value is a mean over. Unset: the rows of the micro-batch's first tensor. With 0, the
   /// value is not looked at and there is no backward pass.
@@ -85,7 +92,8 @@ struct Loss {
   bool announces_change = false;
 };
 
-/// Gets a micro-batch that is on the model's device. It may be called again for the same one.
+/// Gets a micro-batch that is on the model's device. It may be called again for the same one, and
+/// under `recover` for part of it or for an earlier one.
 using LossFunction = std::function<Loss(const MicroBatch&)>;
 
 struct LogOptions {
@@ -139,6 +147,8 @@ struct TrainerOptions {
   DebugOptions debug;
   /// Called on every rank.
   std::function<void(const StepReport&)> on_step;
+  /// Under `recover`, gives a micro-batch of just these samples. Unset: they are rows.
+  std::function<MicroBatch(const MicroBatch&, std::span<const std::int64_t>)> select = {};
 };
 
 struct TrainingSummary {
@@ -153,6 +163,8 @@ struct TrainingSummary {
   std::optional<ActivationPeak> largest_activation;
   /// On rank 0, where the run's folder is at the end. It may have been renamed meanwhile.
   std::filesystem::path directory = {};
+  /// Set under `recover`.
+  std::optional<RecoverySummary> recovery = {};
 };
 
 /// Collective. Trains until `num_train_steps` updates are applied, going on from the run folder's

@@ -89,6 +89,7 @@ GuardedModel::GuardedModel(ModuleRef given_model, Optimizers given_optimizers,
   gradients_.refresh();
   for (const auto& [name, buffer] : named_buffers(model))
     buffers_.emplace_back(buffer, at::Tensor());
+  buffers_aside_ = buffers_;
 }
 
 void GuardedModel::start() {
@@ -108,7 +109,9 @@ void GuardedModel::start() {
   for (const auto* optimizer : optimizers.list)
     given_groups.push_back(optimizer->param_groups().size());
   run.start();
-  if (outside == 0 || (options.checkpoint_every == 0 && options.snapshot_every == 0)) return;
+  if (outside == 0 ||
+      (options.checkpoint_every == 0 && options.snapshot_every == 0 && !engine.options().recover))
+    return;
   run.tell(c10::str("the optimizer holds ", outside,
                     " parameters that the model does not. They are saved, but the buffers of their "
                     "module only if you give it in extra_state"));
@@ -158,7 +161,8 @@ std::vector<detail::Observation> GuardedModel::take_observations() {
         "checkpoint_every needs a loop over batches(), or save_checkpoint() when checkpoint_due()");
   }
   if (run.snapshot_due() && !is_stepping_) {
-    throw InputError("snapshot_every needs a loop over batches()");
+    throw InputError(c10::str(engine.options().recover ? "recover" : "snapshot_every",
+                              " needs a loop over batches()"));
   }
   training_state.copier.hold_back_devices();
   gradients_.refresh();
@@ -213,9 +217,9 @@ void GuardedModel::clear_gradients() {
   for (torch::optim::Optimizer* optimizer : optimizers.list) optimizer->zero_grad();
 }
 
-void GuardedModel::remember_buffers() {
+void GuardedModel::copy_values(Copies& buffers) {
   const at::NoGradGuard no_grad;
-  for (auto& [buffer, copy] : buffers_) {
+  for (auto& [buffer, copy] : buffers) {
     // BatchNorm's kernels leave the version counter alone, so no copy can be spared.
     if (copy.defined() && copy.sizes() == buffer.sizes()) {
       copy.copy_(buffer);
@@ -225,8 +229,8 @@ void GuardedModel::remember_buffers() {
   }
 }
 
-void GuardedModel::restore_buffers() {
-  for (const auto& [buffer, copy] : buffers_) overwrite(buffer, copy);
+void GuardedModel::restore_values(const Copies& buffers) {
+  for (const auto& [buffer, copy] : buffers) overwrite(buffer, copy);
 }
 
 void GuardedModel::remember_generators(detail::Moment moment) {
@@ -262,6 +266,30 @@ std::optional<double> GuardedModel::learning_rate() {
     if (!optimizer->param_groups().empty()) return rate_of(optimizer->param_groups()[0].options());
   }
   return std::nullopt;
+}
+
+double GuardedModel::highest_rate() {
+  double highest = 0;
+  for (const torch::optim::Optimizer* optimizer : optimizers.list) {
+    for (const auto& group : optimizer->param_groups()) {
+      highest = std::max(highest, rate_of(group.options()).value_or(0));
+    }
+  }
+  return highest;
+}
+
+std::vector<detail::WeightSize> GuardedModel::weight_sizes() {
+  const auto optimized = optimized_parameters(optimizers);
+  std::vector<detail::WeightSize> sizes;
+  std::vector<at::Tensor> weights;
+  for (const auto& [name, weight] : named_parameters(model, optimizers)) {
+    if (!weight.requires_grad() || !optimized.contains(weight.unsafeGetTensorImpl())) continue;
+    sizes.push_back({name, weight.numel()});
+    weights.push_back(weight.detach());
+  }
+  state_scanner_.scan(weights);
+  for (std::size_t i = 0; i < sizes.size(); ++i) sizes[i].norm = state_scanner_.norms()[i];
+  return sizes;
 }
 
 void GuardedModel::step(double lr_scale, const std::function<double()>& evaluate) {

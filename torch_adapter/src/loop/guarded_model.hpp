@@ -57,6 +57,9 @@ class GuardedModel final : public detail::Adapter {
   /// As they were when the guard was made: by parameter, and each optimizer's count of groups.
   std::map<std::string, bool> given_requires_grad;
   std::vector<std::size_t> given_groups;
+  /// What the experiments of `recover` keep from one batch to the next.
+  std::map<detail::Held, std::any> kept_batches;
+  bool loss_needs_autograd = false;
 
  private:
   void share_weights() override;
@@ -66,15 +69,24 @@ class GuardedModel final : public detail::Adapter {
   bool scaler_can_back_off() override { return loss_scale_ && loss_scale_->can_back_off; }
   void clear_gradients() override;
   void drop_observations() override;
-  void remember_buffers() override;
-  void restore_buffers() override;
+  void remember_buffers() override { copy_values(buffers_); }
+  void restore_buffers() override { restore_values(buffers_); }
+  void set_buffers_aside() override { copy_values(buffers_aside_); }
+  void bring_buffers_back() override { restore_values(buffers_aside_); }
   void remember_generators(detail::Moment moment) override;
   void restore_generators(detail::Moment moment) override;
   void on_refusal(const Verdict& verdict) override;
   std::vector<detail::NonFiniteTensor> non_finite_tensors(detail::Scanned scanned) override;
+  double highest_rate() override;
+  std::vector<detail::WeightSize> weight_sizes() override;
+  void swap_weights(int slot) override { training_state.swap_weights(slot); }
   void step(double lr_scale, const std::function<double()>& evaluate) override;
   std::optional<std::string> failure_text(const std::exception& error) override;
 
+  // Each buffer with a copy of its value.
+  using Copies = std::vector<std::pair<at::Tensor, at::Tensor>>;
+  static void copy_values(Copies& buffers);
+  static void restore_values(const Copies& buffers);
   bool is_sharded() const;
   void require_equal_weights();
 
@@ -85,8 +97,8 @@ class GuardedModel final : public detail::Adapter {
   std::vector<at::Tensor> observed_values_;
   std::optional<LossScale> loss_scale_;
   bool is_stepping_ = false;
-  // Each buffer with its remembered value.
-  std::vector<std::pair<at::Tensor, at::Tensor>> buffers_;
+  Copies buffers_;
+  Copies buffers_aside_;
   std::map<detail::Moment, RandomState> random_;
 };
 

@@ -4,7 +4,7 @@
 
 #include <torch/nn/module.h>
 
-#include "loop/guarded_model.hpp"
+#include "loop/torch_batch.hpp"
 
 namespace spikeguard {
 namespace {
@@ -123,6 +123,13 @@ Verdict TorchGuard::step(const std::function<at::Tensor()>& forward_backward) {
   }));
 }
 
+Verdict TorchGuard::run_items(std::vector<detail::MicroBatchInHand> items, detail::BatchKind kind,
+                              const std::function<at::Tensor(const std::any&)>& loss_of) {
+  TorchBatch batch(*impl_, std::move(items), std::move(kind),
+                   [&](const std::any& item, DetectAnomaly* /*probe*/) { return loss_of(item); });
+  return impl_->run.step(batch);
+}
+
 void TorchGuard::observe(const at::Tensor& loss, double weight) {
   impl_->observe("loss", loss, weight);
 }
@@ -149,6 +156,8 @@ bool TorchGuard::save_checkpoint() { return impl_->run.save_checkpoint(); }
 const Position& TorchGuard::position() const { return impl_->engine.position(); }
 
 bool TorchGuard::stopped() const { return impl_->run.stopped(); }
+
+std::optional<RecoverySummary> TorchGuard::recovery() const { return impl_->run.recovery(); }
 
 Guard& TorchGuard::engine() { return impl_->engine; }
 

@@ -1,5 +1,6 @@
 #include "state/torch_state.hpp"
 
+#include <ATen/autocast_mode.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/from_blob.h>
 #include <torch/nn/module.h>
@@ -85,7 +86,17 @@ bool TorchState::take_snapshot(int slot) {
   Snapshot& snapshot = snapshots_[slot];
   Capture& capture = snapshot.capture.emplace(std::exchange(prepared_, std::nullopt).value());
   const bool is_finite = copier.take(capture.entries, snapshot.tensors);
-  for (StateEntry& entry : capture.entries) entry.tensor = snapshot.tensors.at(entry.name);
+  std::unordered_set<const void*> trained;
+  for (const auto& [name, parameter] : named_parameters(model_.model, model_.optimizers)) {
+    if (parameter.requires_grad() && parameter.has_storage())
+      trained.insert(parameter.const_data_ptr());
+  }
+  snapshot.weights.clear();
+  for (StateEntry& entry : capture.entries) {
+    if (trained.contains(entry.tensor.const_data_ptr()))
+      snapshot.weights[entry.name] = entry.tensor;
+    entry.tensor = snapshot.tensors.at(entry.name);
+  }
   return is_finite && std::ranges::none_of(capture.rest.tensors(), [](const auto& each) {
            return each.first.starts_with("parameter/");
          });
@@ -102,6 +113,19 @@ void TorchState::load_snapshot(int slot) {
     }
   }
   restoring.finish();
+}
+
+void TorchState::swap_weights(int slot) {
+  Snapshot& snapshot = snapshots_.at(slot);
+  copier.wait();
+  const at::NoGradGuard no_grad;
+  for (auto& [name, live] : snapshot.weights) {
+    const at::Tensor present = live.clone();
+    live.copy_(snapshot.tensors.at(name));
+    snapshot.tensors.at(name).copy_(present);
+  }
+  // It holds casts of the weights, if the caller's autocast spans the whole step.
+  at::autocast::clear_cache();
 }
 
 // Gives each group's options, with the words that follow the name of one of them.

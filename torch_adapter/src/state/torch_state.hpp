@@ -20,6 +20,8 @@ class TorchState final : public detail::TrainingState {
   bool take_snapshot(int slot) override;
   void load_snapshot(int slot) override;
   void free_snapshot(int slot) override { snapshots_.erase(slot); }
+  /// See `Adapter::swap_weights`.
+  void swap_weights(int slot);
   std::map<std::string, double> settings() override;
   bool change_setting(const std::string& name, double value) override;
 
@@ -31,6 +33,8 @@ class TorchState final : public detail::TrainingState {
   struct Snapshot {
     std::optional<Capture> capture;
     HostCopy tensors;
+    // The live tensors behind those copies that are of trained parameters.
+    std::map<std::string, at::Tensor> weights;
   };
 
   template <class Visit>

@@ -72,8 +72,10 @@ Reproduction reproduce(ModuleRef model, const Optimizers& optimizers, const Loss
   DetectAnomaly probe(*model.module, {.stop = false});
   for (const MicroBatch& micro_batch : micro_batches) {
     const Loss each = forward(micro_batch, &probe);
-    backward(each, micro_batches.size());
-    if (each.weight != 0) result.losses.push_back(each.value.item<double>());
+    if (each.weight == 0) continue;
+    const at::Tensor mean = mean_loss(each.value);
+    mean.div(static_cast<double>(micro_batches.size())).backward();
+    result.losses.push_back(mean.item<double>());
   }
   result.finding = probe.finding();
   return result;

@@ -112,16 +112,9 @@ Loss Forward::operator()(MicroBatch batch, DetectAnomaly* probe) const {
     if (probe != nullptr && loss.value.defined()) loss.value = loss.value.nan_to_num();
     return loss;
   }
-  if (!loss.value.defined() || loss.value.numel() != 1) {
-    throw InputError("the loss function must return one value");
-  }
+  require_losses(loss.value, 0);
   if (probe != nullptr) probe->check_loss(loss.value);
   return loss;
-}
-
-void backward(const Loss& loss, std::size_t count) {
-  if (loss.weight == 0) return;
-  (count == 1 ? loss.value : loss.value.div(static_cast<double>(count))).backward();
 }
 
 at::Device device_for(int local_rank) {
@@ -150,7 +143,7 @@ std::map<std::string, double> run_validation(GuardedModel& model, const Forward&
       if (!batch) break;
       Loss loss = forward(std::move(*batch), nullptr);
       const double weight = loss.weight.value_or(0);
-      loss.signals["loss"] = loss.value;
+      loss.signals["loss"] = mean_loss(loss.value);
       for (std::size_t i = 0; i < names.size() && weight > 0; ++i) {
         const auto found = loss.signals.find(names[i]);
         if (found == loss.signals.end()) continue;

@@ -5,8 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "loop/guarded_model.hpp"
-#include "spikeguard/trainer.hpp"
+#include "loop/torch_batch.hpp"
 
 namespace spikeguard {
 
@@ -30,9 +29,6 @@ class Forward {
   at::Device device_;
   bool bf16_;
 };
-
-/// The backward pass of one of `count` micro-batches, unless it has nothing to learn from.
-void backward(const Loss& loss, std::size_t count);
 
 /// Collective. The weighted means over all ranks, as "val_loss" and "val_" before each signal's
 /// name. Ranks may have different amounts of data.

@@ -4,6 +4,8 @@
 #include <array>
 #include <charconv>
 
+#include <ATen/ops/scalar_tensor.h>
+
 namespace spikeguard {
 namespace {
 
@@ -35,7 +37,8 @@ void JobMonitors::watch(GuardedModel& model, const std::function<void()>& pass) 
     pass();
   }
   for (const auto& [name, value] : report_.emplace(monitors_.report()).values) {
-    if (model.engine.options().signals.contains(name)) model.engine.observe(name, value);
+    if (!model.engine.options().signals.contains(name)) continue;
+    model.observe(name, at::scalar_tensor(value, at::kDouble), 1);
   }
 }
 

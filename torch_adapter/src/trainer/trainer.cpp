@@ -48,7 +48,7 @@ void require_usable(Communicator& communicator, const TrainerOptions& options,
   }
   detail::on_every_rank(communicator, [&] {
     if (detail::asks_for_rollback(options.guard) && options.torch.checkpoint_every == 0 &&
-        options.torch.snapshot_every == 0) {
+        options.torch.snapshot_every == 0 && !options.guard.recover) {
       throw InputError(
           "the action rollback needs checkpoints, but checkpoint_every is 0, and so is "
           "snapshot_every");
@@ -93,6 +93,7 @@ class SourceCursor final : public detail::Cursor {
   bool is_between_batches() const { return complete_until_ == model_.engine.position().batch; }
 
   std::vector<MicroBatch> batch;
+  std::vector<std::vector<std::int64_t>> indices;
   // What the source told before the next batch, for a checkpoint.
   std::string told;
 
@@ -100,10 +101,12 @@ class SourceCursor final : public detail::Cursor {
   Drawn draw_at(std::int64_t index) {
     seed_for(model_, SeedUse::draw, index);
     batch.clear();
+    indices.clear();
     while (std::ssize(batch) < accumulation_) {
       auto next = source_.next();
       if (!next) break;
       batch.push_back(std::move(*next));
+      indices.push_back(source_.indices());
     }
     return batch.empty() ? Drawn::nothing : Drawn::batch;
   }
@@ -133,7 +136,8 @@ class TrainingRun {
   bool goes_on() const { return !is_done() && summary_.stop == Stop::none; }
 
   void train_epoch();
-  void pass(DetectAnomaly* probe);
+  TorchBatch batch_in_hand();
+  void run_pass(const TorchBatch::TrainingPass& pass, DetectAnomaly* probe);
   void train_on_batch();
   void set_rates();
   void validate();
@@ -205,6 +209,7 @@ TrainingSummary TrainingRun::run() {
   summary_.position = position();
   summary_.rollbacks = model_.engine.rollbacks();
   summary_.largest_activation = monitors_.largest();
+  summary_.recovery = run_.recovery();
   summary_.directory = run_.folder();
   return summary_;
 }
@@ -222,21 +227,28 @@ void TrainingRun::train_epoch() {
   }
 }
 
-void TrainingRun::pass(DetectAnomaly* probe) {
+TorchBatch TrainingRun::batch_in_hand() {
+  static constexpr detail::SelectRows rows;
+  std::vector<detail::MicroBatchInHand> items;
+  items.reserve(cursor_.batch.size());
+  for (std::size_t i = 0; i < cursor_.batch.size(); ++i)
+    items.push_back({cursor_.batch[i], cursor_.indices[i]});
+  return {model_, std::move(items),
+          options_.select ? detail::batch_kind<MicroBatch>(options_.select)
+                          : detail::batch_kind<MicroBatch>(rows),
+          [this](const std::any& item, DetectAnomaly* probe) {
+            return forward_(std::any_cast<const MicroBatch&>(item), probe);
+          }};
+}
+
+void TrainingRun::run_pass(const TorchBatch::TrainingPass& pass, DetectAnomaly* probe) {
   std::optional<DetectAnomaly> detector;
   if (options_.debug.detect_anomaly) {
     probe =
         &detector.emplace(model_.model, AnomalyOptions{.on_finding = options_.debug.on_finding});
   }
   try {
-    for (const MicroBatch& micro_batch : cursor_.batch) {
-      const Loss loss = forward_(micro_batch, probe);
-      backward(loss, cursor_.batch.size());
-      const double weight = loss.weight.value_or(0);
-      model_.observe("loss", loss.value, weight);
-      if (loss.announces_change) model_.engine.announce_change();
-      for (const auto& [name, value] : loss.signals) model_.observe(name, value, weight);
-    }
+    pass(probe);
   } catch (const AnomalyError&) {
     found_anomaly_ = true;
     throw;
@@ -245,9 +257,11 @@ void TrainingRun::pass(DetectAnomaly* probe) {
 
 void TrainingRun::train_on_batch() {
   seed_for(model_, SeedUse::pass, position().batch);
-  const Verdict verdict = run_.judge(
-      model_.pass_of([&](DetectAnomaly* probe) { monitors_.watch(model_, [&] { pass(probe); }); }),
-      options_.debug.diagnose && !options_.debug.detect_anomaly);
+  TorchBatch batch = batch_in_hand();
+  batch.around_training = [&](const auto& pass, DetectAnomaly* probe) {
+    monitors_.watch(model_, [&] { run_pass(pass, probe); });
+  };
+  Verdict verdict = run_.judge(batch, options_.debug.diagnose && !options_.debug.detect_anomaly);
   if (verdict.rollback || verdict.stop == Stop::uneven_data) {
     monitors_.forget();
     return;
@@ -257,8 +271,13 @@ void TrainingRun::train_on_batch() {
   if (verdict.applied) {
     run_.or_fail_together([&] {
       set_rates();
+      run_.follow_rates(verdict);
+      step.verdict.lr_scale = verdict.lr_scale;
       step.learning_rate = model_.learning_rate().value_or(0) * verdict.lr_scale;
-      run_.apply(verdict, model_.pass_of([&](DetectAnomaly* probe) { pass(probe); }));
+      batch.around_training = [&](const auto& pass, DetectAnomaly* probe) {
+        run_pass(pass, probe);
+      };
+      run_.apply(verdict, batch);
     });
   }
   monitors_.finish(model_, verdict.batch);

@@ -15,6 +15,7 @@
 #include "spikeguard/checkpoint_store.hpp"
 #include "spikeguard/detail/text.hpp"
 #include "spikeguard/detail/training_state.hpp"
+#include "spikeguard/detail/trials.hpp"
 #include "spikeguard/guard.hpp"
 
 // All that an adapter for a framework needs, beside the public headers. The engine asks and the
@@ -30,7 +31,7 @@ struct Observation {
 };
 
 /// When the random generators were remembered.
-enum class Moment { batch_drawn, pass_begun };
+enum class Moment { batch_drawn, pass_begun, trial_begun, known_pass_begun };
 
 /// A tensor of the training state that holds a NaN or an infinity.
 struct NonFiniteTensor {
@@ -72,6 +73,9 @@ class Adapter {
   virtual void drop_observations() = 0;
   virtual void remember_buffers() = 0;
   virtual void restore_buffers() = 0;
+  /// A second copy, which holds what the batch's own pass made of them while a trial runs.
+  virtual void set_buffers_aside() = 0;
+  virtual void bring_buffers_back() = 0;
   virtual void remember_generators(Moment moment) = 0;
   virtual void restore_generators(Moment moment) = 0;
   /// A batch was refused for its events and undone. The weights are still those that it met.
@@ -83,6 +87,11 @@ class Adapter {
 
   /// Of the first parameter group, for the log.
   virtual std::optional<double> learning_rate() = 0;
+  /// The highest of all groups; 0 if they have none.
+  virtual double highest_rate() = 0;
+  virtual std::vector<WeightSize> weight_sizes() = 0;
+  /// Exchanges the values of the trained parameters with those in a snapshot.
+  virtual void swap_weights(int slot) = 0;
   /// Steps the optimizers at `lr_scale` times their rates, then the schedulers. An optimizer that
   /// needs a closure, as LBFGS does, is given `evaluate`, which returns the loss of all ranks and
   /// leaves their gradients. It is empty if the batch cannot be run again.
@@ -169,7 +178,7 @@ class GuardedRun {
   bool next_batch(Cursor& cursor);
   /// After the last epoch: leaves a checkpoint, where they are on, and calls `finish`.
   void finish_epochs();
-  /// Waits for a save in the background, and is local if there is none. Throws
+  /// Waits for a save in the background, and is local if there is none. Sums `recover` up. Throws
   /// TrainingSpikeException if a restore point was refused and no check has dealt with that since.
   void finish();
   /// Whether a stop was requested and agreed. Only `load_state` takes it back.
@@ -192,15 +201,23 @@ class GuardedRun {
   /// pass with a NaN or infinity runs twice. A batch that is not applied has been undone and its
   /// rollback carried out, also if this throws an Error.
   Verdict judge(const Pass& pass = {}, bool may_retry = true);
+  /// The same for a batch that the engine runs, and under `recover` experiments with.
+  Verdict judge(BatchRunner& batch, bool may_retry = true);
+  /// For a caller that sets the learning rates after the verdict: makes `lr_scale` fit them. Local.
+  void follow_rates(Verdict& verdict) const;
   /// If the verdict is `applied`, steps and clears the gradients. Local, unless an optimizer asks
   /// for the pass again.
   void apply(const Verdict& verdict, const Pass& pass = {});
+  void apply(const Verdict& verdict, BatchRunner& batch);
   /// Writes the batch's row. Local.
   void end_batch();
   /// `judge` and `end_batch`, for a caller that steps by itself.
   Verdict check();
   /// All three.
   Verdict step(const Pass& pass = {});
+  Verdict step(BatchRunner& batch);
+  /// Empty without `recover`.
+  std::optional<RecoverySummary> recovery() const;
   /// Averages the local gradients of a further pass within one step, and returns the mean loss.
   double average_pass(double loss, double weight = 1);
 

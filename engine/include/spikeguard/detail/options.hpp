@@ -44,6 +44,7 @@ void read_options(const Json& json, GuardOptions& options);
 
 /// Throw InputError that lists the allowed names.
 Action parse_action(std::string_view name);
+Cause parse_cause(std::string_view name);
 EventKind parse_event_kind(std::string_view name);
 
 /// What `GuardOptions::load` reads.

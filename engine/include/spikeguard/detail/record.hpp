@@ -78,14 +78,63 @@ struct IncludeLine {
   std::string note;
 };
 
-using ExclusionLine = std::variant<SkipLine, ExcludeLine, RollbackLine, IncludeLine>;
+struct DroppedSample {
+  int rank = 0;
+  std::int64_t micro_batch = 0;
+  /// Its place among the micro-batch's `of` samples.
+  std::int64_t place = 0;
+  std::int64_t of = 0;
+  /// In its dataset, where the loader can tell.
+  std::optional<std::int64_t> index;
+  double loss = 0;
+};
 
+/// A decision under the option `recover`. It excludes no batch.
+struct RecoveryLine {
+  enum class Kind {
+    /// These samples are left out of the batch.
+    samples,
+    /// The run went from `event.batch` back to `batch`, and goes on from there under `cap`.
+    go_back,
+    /// From this batch on, `cap` holds.
+    cap,
+    /// An experiment named a cause that changes nothing.
+    finding,
+    /// The run came as far as `batch` with no other decision than those above.
+    reached,
+  };
+
+  Kind kind = Kind::finding;
+  std::int64_t batch = 0;
+  std::optional<Cause> cause = {};
+  /// The trouble that led to a return or a finding.
+  Event event = {};
+  std::string note = {};
+
+  std::optional<double> cap = {};
+  int attempt = 1;
+  /// The parameter whose size changed first.
+  std::string layer = {};
+
+  std::vector<DroppedSample> samples = {};
+  int rank_count = 1;
+  /// The share of its samples that a micro-batch keeps, on average over all ranks.
+  double kept = 1;
+
+  /// The loss at a few batches, by which a later run knows whether it is this one again.
+  std::map<std::int64_t, double> trail = {};
+};
+
+using ExclusionLine = std::variant<SkipLine, ExcludeLine, RollbackLine, IncludeLine, RecoveryLine>;
+
+/// Empty for a RecoveryLine.
 BatchRange range_of(const ExclusionLine& line);
 
 /// The lines of an excluded-batches file, and the history that they describe.
 class Exclusions {
  public:
   /// A rollback supersedes the earlier skips and rollbacks that begin at or after its first batch.
+  /// A return does so from where it goes back to. Both supersede recovery lines too.
   /// An include line supersedes the lines that it leaves with nothing to exclude.
   void add(ExclusionLine line);
 
@@ -119,10 +168,23 @@ class Exclusions {
   const RollbackLine* last_rollback() const {
     return rollbacks_.empty() ? nullptr : &rollback_line(rollbacks_.back());
   }
-  /// How many rollbacks there were, superseded ones too.
+  /// How many rollbacks and returns there were, superseded ones too.
   int rollback_count() const { return rollback_count_; }
   /// The product of the cuts in force, each for `lr_batches` batches after its range.
   double lr_scale(std::int64_t batch) const;
+
+  /// The last recovery line of a kind that is in force at just this batch, or null.
+  const RecoveryLine* recovery_at(RecoveryLine::Kind kind, std::int64_t batch) const;
+  /// Those in force before a batch, in the order of their batches.
+  std::vector<const RecoveryLine*> recoveries(RecoveryLine::Kind kind,
+                                              std::int64_t before = max_batch) const;
+  /// Every return and cap line in the order of the file, superseded ones too.
+  std::vector<const RecoveryLine*> steering() const;
+  std::optional<double> cap_at(std::int64_t batch) const;
+  /// Before this batch, a run follows the lines in force and judges no state anew.
+  std::int64_t covered_until() const;
+  /// The dataset indices of the samples that are dropped, sorted and each once.
+  std::vector<std::int64_t> dropped_indices() const;
 
  private:
   enum class Fate { in_force, abandoned, taken_back };
@@ -136,6 +198,8 @@ class Exclusions {
   };
 
   void supersede_from(std::int64_t batch);
+  void add_recovery(RecoveryLine line);
+  void abandon_from(LinesByBatch& lines, std::int64_t batch);
   void abandon(std::size_t line);
   void take_back(BatchRange range);
   // Returns whether the line is left with nothing.
@@ -150,6 +214,9 @@ class Exclusions {
   // The skip lines and the exclude lines in force.
   LinesByBatch skips_;
   LinesByBatch excludes_;
+  // The recovery lines in force, for each kind.
+  std::array<LinesByBatch, 5> recoveries_;
+  std::vector<std::size_t> steering_;
   // Ascending by first batch, since each supersedes those that begin no earlier.
   std::vector<RollbackInForce> rollbacks_;
   // Kept apart, so that a rollback never has to put back the ranges that outlive it.
@@ -159,6 +226,9 @@ class Exclusions {
   BatchSet ever_included_;
   int rollback_count_ = 0;
 };
+
+/// "sample 17, sample 40", or their places where the indices are not known. At most so many.
+std::string name_samples(const RecoveryLine& line, std::size_t most);
 
 /// One flat object, as docs/formats/excluded-batches.md describes. Equal lines give equal dumps.
 Json line_to_json(const ExclusionLine& line);

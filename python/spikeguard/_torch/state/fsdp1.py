@@ -35,6 +35,13 @@ def local_weights(model: nn.Module) -> dict[str, Tensor]:
     return weights
 
 
+def reshard(model: nn.Module) -> None:
+    for unit in units_of(model):
+        if unit._handle is not None:
+            unit._handle.reshard(free_unsharded_flat_param=True)
+            unit._handle.post_reshard()
+
+
 @contextmanager
 def named_shards(model: nn.Module) -> Iterator[None]:
     """Meanwhile, state is given and taken as shards of the original parameters."""

@@ -58,6 +58,9 @@ class Holders:
     def outside_parameters(self) -> dict[str, Tensor]:
         return {name: each for name, each in self.parameters().items() if name.startswith(OUTSIDE)}
 
+    def frozen_places(self) -> set[tuple[object, ...]]:
+        return _places_of(each for each in self.parameters().values() if not each.requires_grad)
+
     def split(self, scope: Scope) -> tuple[dict[str, Any], Split]:
         """The outline of each part, and the tensors of all. Collective for portable FSDP1."""
         parts = {} if scope == "rest" else self._trained_parts(scope == "portable")

@@ -14,7 +14,7 @@ from ..data import RankChange
 from .capture import Capture
 from .holders import Holders, Scope
 from .host_copy import HostCopy, SideStreams, host_bytes
-from .outline import Path, from_bytes, require_loadable, to_bytes
+from .outline import Path, from_bytes, place_of, require_loadable, to_bytes
 from .restoring import Restoring, refusing_misfits
 from .settings import Settings
 
@@ -39,6 +39,8 @@ class TrainingState:
         self._loadable: set[tuple[Path, type]] = set()
         self._prepared: Capture | None = None
         self._snapshots: dict[int, tuple[dict[str, Any], HostCopy]] = {}
+        # By slot and name, the live tensors behind a snapshot's copies of the parameters.
+        self._weights: dict[int, dict[str, torch.Tensor]] = {}
 
     def capture(self, scope: Scope) -> Capture:
         """Collective. The state for a checkpoint, which is known to load again."""
@@ -133,6 +135,11 @@ class TrainingState:
         assert capture is not None
         copy = self._snapshots[slot][1] if slot in self._snapshots else HostCopy(self.streams)
         self._snapshots[slot] = capture.description(), copy
+        self._weights[slot] = {
+            name: entry.local
+            for name, entry in capture.entries.items()
+            if entry.is_trained and entry.paths[0][0] not in self.holders.optimizers
+        }
         try:
             is_finite = copy.take(capture.entries)
         except MemoryError:
@@ -147,12 +154,26 @@ class TrainingState:
             target.local.copy_(copy.tensors[name])
         self.finish_restoring(restoring, self._communicator.size)
 
+    @torch.no_grad()
+    def swap_weights(self, slot: int) -> None:
+        self.streams.wait()
+        copies, frozen = self._snapshots[slot][1].tensors, self.holders.frozen_places()
+        for name, live in self._weights[slot].items():
+            if place_of(live) not in frozen:
+                present = live.clone()
+                live.copy_(copies[name])
+                copies[name].copy_(present)
+        # It holds casts of the weights, if the caller's autocast spans the whole step.
+        torch.clear_autocast_cache()
+
     def free_snapshot(self, slot: int) -> None:
+        self._weights.pop(slot, None)
         self._snapshots.pop(slot, None)
 
     def release_memory(self) -> None:
         self._prepared = None
         self._snapshots.clear()
+        self._weights.clear()
 
     def _go_to(self, data: dict[str, Any], rank_count: int, differing: list[str]) -> None:
         if rank_count != self._communicator.size and "rank_change" not in data:

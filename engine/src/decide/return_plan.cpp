@@ -1,0 +1,129 @@
+#include "decide/return_plan.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace spikeguard {
+namespace {
+
+constexpr double passes_to_begin_with = 256;
+// Before this step, the run has shown nothing of what rate it bears.
+constexpr std::int64_t first_steps = 16;
+
+bool is_return(const RecoveryLine* line) { return line->kind == RecoveryLine::Kind::go_back; }
+
+// Whoever starts again after the guard gave up has changed something.
+std::vector<const RecoveryLine*> steering_so_far(const Exclusions& record) {
+  std::vector<const RecoveryLine*> lines;
+  for (const RecoveryLine* line : record.steering()) {
+    lines.push_back(line);
+    if (line->cause == Cause::recipe) lines.clear();
+  }
+  return lines;
+}
+
+// A rate that is still rising has done harm before the loss showed it, so the run goes back to
+// where it was about as low as it will be.
+std::int64_t before_the_rate_rose(const Progress& progress, std::int64_t newest, double cap) {
+  std::int64_t batch = progress.trusted().front().batch;
+  for (const Progress::Point& point : progress.trusted()) {
+    if (point.batch <= newest && point.rate <= 2.02 * cap) batch = point.batch;
+  }
+  return batch;
+}
+
+}  // namespace
+
+std::vector<const RecoveryLine*> returns_so_far(const Exclusions& record) {
+  std::vector<const RecoveryLine*> lines = steering_so_far(record);
+  std::erase_if(lines, [](const RecoveryLine* line) { return !is_return(line); });
+  return lines;
+}
+
+ReturnPlan plan_return(const Damage& damage, const Progress& progress, const Exclusions& record) {
+  const Progress::Point& better = damage.better;
+  const std::vector<const RecoveryLine*> earlier = steering_so_far(record);
+  const RecoveryLine* last = earlier.empty() ? nullptr : earlier.back();
+  const std::optional<double> cap = record.cap_at(damage.batch);
+  ReturnPlan plan{.to_batch = better.batch, .cap = cap};
+  // With no cap there is no lift, which otherwise shows that a trouble is over.
+  const bool is_again =
+      last != nullptr && is_return(last) && (cap || better.batch <= last->event.batch);
+  if (is_again) plan.attempt = last->attempt + 1;
+
+  const bool comes_out_of_the_blue = damage.is_sudden && better.step >= first_steps;
+  if (comes_out_of_the_blue && !cap && !is_again && progress.is_well()) return plan;
+  if (!(better.rate > 0)) return plan;
+  if (last != nullptr && !is_return(last) && cap) {
+    plan.cap = *cap / 2;
+  } else if (progress.has_rate_jumped() && better.step >= first_steps &&
+             !(cap <= better.rate && cap)) {
+    plan.cap = better.rate;
+  } else {
+    // A rising rate began to do harm somewhere between there and here.
+    const double rise = std::clamp(progress.rates().last() / better.rate, 1.0, 16.0);
+    const double harmful = better.rate * std::pow(rise, 0.25);
+    plan.cap =
+        std::min(cap.value_or(harmful), harmful) / (better.was_held && plan.attempt <= 2 ? 2 : 4);
+    if (!better.was_held) plan.to_batch = before_the_rate_rose(progress, better.batch, *plan.cap);
+  }
+  // A point that has failed under a cap as well may hold the damage already.
+  if (is_again && last->cap && last->batch == plan.to_batch) {
+    for (const Progress::Point& point : progress.trusted()) {
+      if (point.batch < last->batch) plan.to_batch = point.batch;
+    }
+  }
+  return plan;
+}
+
+std::optional<Probation> probation_at(std::int64_t batch, const Progress& progress,
+                                      const Exclusions& record) {
+  const std::vector<const RecoveryLine*> lines = steering_so_far(record);
+  if (lines.empty() || lines.back()->attempt < 2 || !lines.back()->cap) return std::nullopt;
+  const std::int64_t end =
+      std::max(lines.back()->event.batch - first_steps, lines.back()->batch + first_steps);
+  if (progress.trusted().back().batch < end) return Probation{true, batch >= end};
+  const bool is_lift_due = has_earned_a_lift(batch, progress, record);
+  return Probation{is_lift_due, is_lift_due};
+}
+
+bool has_earned_a_lift(std::int64_t batch, const Progress& progress, const Exclusions& record) {
+  // A schedule that has decayed proves nothing of the cap, and its low end is there for a purpose.
+  const std::optional<double> cap = record.cap_at(batch);
+  if (!cap || progress.rates().last() < *cap / 2) return false;
+  const std::vector<const RecoveryLine*> lines = steering_so_far(record);
+  if (lines.empty()) return false;
+  std::int64_t wait = 0;
+  for (std::size_t i = 0; i < lines.size(); ++i) {
+    if (!is_return(lines[i])) continue;
+    const std::int64_t trouble = lines[i]->event.batch;
+    const bool ends_a_lift = i > 0 && !is_return(lines[i - 1]);
+    wait = std::max({std::min(ends_a_lift ? 2 * wait : wait, max_batch / 4), std::int64_t{128},
+                     2 * std::min(trouble - lines[i]->batch, max_batch / 8),
+                     2 * std::min<std::int64_t>(trouble, 500)});
+  }
+  const RecoveryLine* last = lines.back();
+  return batch - (is_return(last) ? last->event.batch : last->batch) >= wait;
+}
+
+std::optional<double> lifted(double cap, const Progress& progress) {
+  return 2 * cap < progress.rates().peak() ? std::optional(2 * cap) : std::nullopt;
+}
+
+RecoverySummary sum_up_recovery(const Exclusions& record, const RecoveryOptions& options,
+                                std::int64_t batch, double experiments) {
+  RecoverySummary summary{.cap = record.cap_at(batch), .experiments = experiments};
+  for (const RecoveryLine* line : record.recoveries(RecoveryLine::Kind::samples, batch)) {
+    summary.dropped_samples += std::ssize(line->samples);
+  }
+  std::int64_t furthest = batch;
+  for (const RecoveryLine* line : returns_so_far(record)) {
+    ++summary.returns;
+    summary.redone += static_cast<double>(line->event.batch - line->batch) + 1;
+    furthest = std::max(furthest, line->event.batch);
+  }
+  summary.budget = passes_to_begin_with + (options.budget * static_cast<double>(furthest));
+  return summary;
+}
+
+}  // namespace spikeguard

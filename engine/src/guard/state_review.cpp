@@ -1,0 +1,363 @@
+#include "guard/state_review.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "decide/wording.hpp"
+#include "guard/guard_internals.hpp"
+
+namespace spikeguard {
+
+using detail::Held;
+using detail::Part;
+using Kind = RecoveryLine::Kind;
+
+constexpr int most_for_growth = 3;
+
+StateReview::StateReview(Guard& guard, Communicator& communicator, detail::Adapter& adapter,
+                         const RestorePoints& points, const double& experiments)
+    : guard_(guard),
+      communicator_(communicator),
+      adapter_(adapter),
+      points_(points),
+      experiments_(experiments),
+      progress_(*GuardInternals::progress(guard)),
+      record_(GuardInternals::record(guard)) {}
+
+void StateReview::tell(const std::string& text) const {
+  detail::report(communicator_, guard_.options(), text);
+}
+
+void StateReview::begin_batch() {
+  const Position& position = guard_.position();
+  const Exclusions& record = record_.exclusions();
+  batch_ = position.batch;
+  follows_ = batch_ < record.covered_until() || !guard_.options().enabled || guard_.options().watch;
+  const Snapshots& snapshots = points_.snapshots();
+  std::optional<std::int64_t> point = snapshots.fresh_batch();
+  // With no room in memory, the looks go on, and a return goes to a checkpoint.
+  if (!point && snapshots.batches().empty() && Progress::is_time_to_look(position.step))
+    point = batch_;
+  if (!point || *point <= progress_.newest_point()) return;
+  progress_.offer(*point, position.step, record.recovery_at(Kind::go_back, *point) != nullptr);
+  growth_.note(*point, adapter_.weight_sizes(), snapshots.batches());
+}
+
+void StateReview::forget() {
+  inquiry_.reset();
+  known_.reset();
+  has_hard_batch_ = false;
+  first_to_move_.clear();
+}
+
+Trials::Slot StateReview::anchor_slot() const {
+  if (progress_.trusted().empty()) return std::nullopt;
+  return points_.snapshots().slot_at(progress_.trusted().back().batch);
+}
+
+Trials::Slot StateReview::oldest_slot() const {
+  for (const Progress::Point& point : progress_.trusted()) {
+    if (const auto slot = points_.snapshots().slot_at(point.batch)) return slot;
+  }
+  return std::nullopt;
+}
+
+std::optional<KnownBatch> StateReview::known_batch() const {
+  if (!known_) return std::nullopt;
+  return KnownBatch{known_->loss, points_.snapshots().slot_at(known_->batch)};
+}
+
+RecoverySummary StateReview::summary() const {
+  return sum_up_recovery(record_.exclusions(), guard_.options().recovery, guard_.position().batch,
+                         experiments_);
+}
+
+// Each applied batch
+
+std::optional<double> StateReview::value_to_follow(const Verdict& verdict) const {
+  const GuardOptions& options = guard_.options();
+  const std::string& signal = options.recovery.signal;
+  double value = verdict.loss;
+  if (!signal.empty()) {
+    value = std::ranges::find(guard_.readings(), signal, &Reading::signal)
+                ->value.value_or(not_measured);
+  }
+  const SignalOptions& chosen = signal.empty() ? options.loss : options.signals.at(signal);
+  if (!std::isfinite(value)) return std::nullopt;
+  return chosen.detector.mode == Mode::max ? -value : value;
+}
+
+// A record that was written under another recipe must not keep the guard from judging this one.
+void StateReview::follow_trail(const Verdict& verdict) {
+  if (batch_ != 0 && !std::has_single_bit(static_cast<std::uint64_t>(batch_))) return;
+  progress_.trail[batch_] = verdict.loss;
+  const auto ends = record_.exclusions().recoveries(Kind::reached);
+  if (ends.empty() || ends.back()->batch <= batch_ || !ends.back()->trail.contains(batch_)) return;
+  const double then = ends.back()->trail.at(batch_);
+  if (!(std::abs(verdict.loss - then) > 1e-4 * std::abs(then))) return;
+  set_cap(record_.exclusions().cap_at(batch_),
+          fmt::format("the loss is {:.6g} where the run on record had {:.6g}, so this is another "
+                      "run, and its state is judged anew",
+                      verdict.loss, then));
+}
+
+void StateReview::keep_batches(const Verdict& verdict, Trials& trials, bool is_hardest) {
+  const std::vector<detail::Losses>& losses = trials.pass().losses;
+  if (verdict.dropped_samples > 0 || losses.empty()) return;
+  if (is_hardest) {
+    const auto hardest =
+        std::ranges::max_element(losses, {}, [](const auto& each) { return mean_of(each); });
+    trials.batch().keep(Held::hard, hardest - losses.begin());
+    has_hard_batch_ = true;
+  }
+  if (!progress_.will_look() || !verdict.events.empty()) return;
+  trials.keep_as_known();
+  known_ = {mean_of(losses.front()), progress_.newest_point()};
+}
+
+void StateReview::review(Verdict& verdict, Trials* trials) {
+  if (!guard_.options().enabled || guard_.options().watch) return;
+  if (GuardInternals::findings(guard_).is_announced) {
+    progress_.start_again();
+    forget();
+  }
+  follow_trail(verdict);
+  const auto value = value_to_follow(verdict);
+  const bool is_hardest = value && progress_.learn(*value);
+  if (trials != nullptr) keep_batches(verdict, *trials, is_hardest);
+  if (!value) return;
+
+  const std::int64_t step = guard_.position().step - 1;
+  const bool can_compare = trials != nullptr && guard_.options().recovery.signal.empty();
+  std::optional<Verdict> back;
+  const bool is_in_trouble = verdict.cause == Cause::state || (inquiry_ && inquiry_is_sudden_);
+  if (progress_.will_look()) back = look(step, can_compare, is_in_trouble);
+  if (!can_compare || !anchor_slot()) inquiry_.reset();
+  if (!back && inquiry_) back = go_on_inquiring(step, *trials);
+  if (!back) return;
+  back->stop = verdict.stop;
+  verdict = std::move(*back);
+}
+
+std::optional<Verdict> StateReview::look(std::int64_t step, bool can_compare, bool is_in_trouble) {
+  const std::int64_t point = progress_.newest_point();
+  const bool may_rise = guard_.options().loss.on_level_shift == Action::observe &&
+                        guard_.options().recovery.signal.empty();
+  const bool only_follows = follows_ || may_rise;
+  const auto probation = can_compare && anchor_slot() && !only_follows
+                             ? probation_at(batch_, progress_, record_.exclusions())
+                             : std::nullopt;
+  std::optional<Inquiry> called_for =
+      progress_.look(step, is_in_trouble || (probation && probation->holds_the_anchor),
+                     [&](const Progress::Point& since) {
+                       std::array sum{growth_.between(since.batch, point)};
+                       communicator_.sum(sum);
+                       return std::exp(sum[0] / communicator_.size());
+                     });
+  if (progress_.is_well() || (called_for && only_follows)) {
+    accept(step);
+    return std::nullopt;
+  }
+  const Progress::Point anchor = progress_.trusted().back();
+  if (first_to_move_.empty())
+    first_to_move_ = growth_.most_changed(anchor.batch, growth_.at(point), 1.25);
+  const bool is_due = probation && probation->calls_for_inquiry && !progress_.is_put_off(step);
+  if (probation && (called_for ? !called_for->has_grown() : is_due)) called_for.emplace(0);
+  if (!called_for || inquiry_) return std::nullopt;
+  if (can_compare && anchor_slot()) {
+    inquiry_ = std::move(called_for);
+    inquiry_is_sudden_ = false;
+    return std::nullopt;
+  }
+  const bool is_damaged = progress_.has_clear_setback() ||
+                          (called_for->has_grown() && progress_.level() > progress_.best());
+  if (is_damaged && !is_of_the_data(setback())) {
+    auto back = go_back({batch_, anchor}, setback(), "it has not come back by itself", false);
+    if (back) return back;
+  }
+  if (is_damaged || progress_.is_stale(step)) accept(step);
+  return std::nullopt;
+}
+
+void StateReview::inquire_at_once() {
+  if (inquiry_) return;
+  inquiry_.emplace(0.1 * progress_.scale());
+  inquiry_is_sudden_ = true;
+}
+
+std::optional<Verdict> StateReview::go_on_inquiring(std::int64_t step, Trials& trials) {
+  using enum Inquiry::Answer;
+  Inquiry& inquiry = inquiry_.value();
+  const Progress::Point anchor = progress_.trusted().back();
+  Inquiry::Answer answer =
+      inquiry.add(trials.mean_over_ranks(trials.own_loss() - trials.evaluate_plan(anchor_slot())));
+  if (answer == open) return std::nullopt;
+  // The model may have paid with the common batches for a rare kind that none of these was.
+  if (const double share = progress_.share_of_hard(step);
+      answer == worse && has_hard_batch_ && share > 0) {
+    const double now = mean_of(trials.evaluate(Part{.held = Held::hard}).value());
+    const double then = mean_of(trials.evaluate(Part{.held = Held::hard}, anchor_slot()).value());
+    const double gain = std::min(trials.mean_over_ranks(now - then), 0.0);
+    if (!inquiry.is_worse_with(gain * share)) answer = well;
+  }
+  // Growth alone is too weak a sign to go on cutting the rate for.
+  const Damage damage{batch_, anchor, inquiry_is_sudden_};
+  if (answer == grown &&
+      plan_return(damage, progress_, record_.exclusions()).attempt > most_for_growth)
+    answer = well;
+  if (answer == worse || answer == grown) {
+    const std::string why =
+        answer == worse
+            ? fmt::format("the weights of batch {} do better on the same {} batches, by {:.3g}",
+                          anchor.batch, inquiry.count(), inquiry.mean())
+            : fmt::format("the weights have more than doubled since batch {}, for no gain",
+                          anchor.batch);
+    Event event = setback();
+    if (inquiry_is_sudden_) event.value = trials.mean_over_ranks(trials.own_loss());
+    const bool is_grave = inquiry.mean() > progress_.scale();
+    if (auto back = go_back(damage, event, why, is_grave)) return back;
+  }
+  inquiry_.reset();
+  if (inquiry_is_sudden_) return std::nullopt;
+  answer == doubtful ? progress_.put_off(step) : accept(step);
+  return std::nullopt;
+}
+
+void StateReview::accept(std::int64_t step) {
+  progress_.accept(step);
+  inquiry_.reset();
+  first_to_move_.clear();
+  const Exclusions& record = record_.exclusions();
+  const std::optional<double> cap = record.cap_at(batch_);
+  if (follows_ || !cap || !has_earned_a_lift(batch_, progress_, record)) return;
+  set_cap(lifted(*cap, progress_), "the run has long been well");
+}
+
+// Going back
+
+void StateReview::set_cap(std::optional<double> cap, const std::string& why) {
+  const ExclusionLine line =
+      RecoveryLine{.kind = Kind::cap, .batch = batch_, .note = why, .cap = cap};
+  record_.append({&line, 1});
+  tell(fmt::format("batch {}: {}; {}.", batch_, why, describe_cap(cap)));
+}
+
+Event StateReview::setback() const {
+  const GuardOptions& options = guard_.options();
+  const std::string& signal = options.recovery.signal;
+  const Mode mode = (signal.empty() ? options.loss : options.signals.at(signal)).detector.mode;
+  const double sign = mode == Mode::max ? -1 : 1;
+  return {.kind = EventKind::drift,
+          .signal = signal.empty() ? std::string(loss_name) : signal,
+          .batch = batch_,
+          .since_batch = progress_.trusted().back().batch,
+          .value = sign * progress_.level(),
+          .expected = sign * progress_.best(),
+          .limit = not_measured,
+          .ranks = all_ranks(communicator_.size())};
+}
+
+// Where nothing can be compared, a return is the experiment: what comes again at the same place and
+// the same size under a lower rate is data, and the rate is given back.
+bool StateReview::is_of_the_data(const Event& event) {
+  const Exclusions& record = record_.exclusions();
+  const auto lines = record.steering();
+  if (lines.empty() || lines.back()->kind != Kind::go_back || !lines.back()->cap) return false;
+  const Event& then = lines.back()->event;
+  const bool is_lasting = event.kind == EventKind::drift;
+  const bool is_alike = is_lasting ? then.batch >= 64 && std::abs(event.batch - then.batch) <= 32 &&
+                                         std::abs(event.value - then.value) <=
+                                             std::abs(then.value - then.expected) / 2
+                                   : event.batch == then.batch;
+  if (!is_alike || event.kind != then.kind) return false;
+  set_cap(record.cap_at(lines.back()->batch - 1),
+          "the same came again under a lower rate, so it is data");
+  return true;
+}
+
+std::optional<Verdict> StateReview::after_refusals(const Event& event) {
+  if (follows_ || progress_.trusted().empty() || is_of_the_data(event)) return std::nullopt;
+  return go_back({batch_, progress_.trusted().back()}, event,
+                 "several batches in a row were refused", false);
+}
+
+Verdict StateReview::after_sudden_damage(const Event& event, const std::string& why, Trials* trials,
+                                         double limit) {
+  Damage damage{.batch = batch_, .is_sudden = true};
+  if (!progress_.trusted().empty()) damage.better = progress_.trusted().back();
+  double least = std::numeric_limits<double>::infinity();
+  for (const Progress::Point& point : progress_.trusted()) {
+    const auto slot = points_.snapshots().slot_at(point.batch);
+    if (trials == nullptr || !slot) continue;
+    auto losses = trials->evaluate(trials->plan(), slot).value_or(trials->pass().losses);
+    // A broken sample beside the damage must not hide which weights are better.
+    for (detail::Losses& part : losses) {
+      for (double& loss : part) loss = loss < limit ? loss : limit;
+    }
+    const double loss = trials->mean_over_ranks(mean_of(trials->plan(), losses));
+    if (loss > least) continue;
+    least = loss;
+    damage.better = point;
+  }
+  return go_back(damage, event, why, true).value();
+}
+
+std::string StateReview::layer_that_moved_first(std::int64_t since) {
+  guard_.meet();
+  return communicator_.broadcast(first_to_move_.empty()
+                                     ? growth_.most_changed(since, adapter_.weight_sizes(), 1)
+                                     : first_to_move_);
+}
+
+// Empty where the run had better go on as it is, which it cannot if the damage `is_grave`.
+std::optional<Verdict> StateReview::go_back(const Damage& damage, Event event,
+                                            const std::string& why, bool is_grave) {
+  const Exclusions& record = record_.exclusions();
+  ReturnPlan plan = plan_return(damage, progress_, record);
+  const RecoverySummary spent = summary();
+  const auto target = points_.nearest(plan.to_batch);
+  std::string why_not;
+  if (!target) {
+    why_not = "there is no restore point";
+  } else if (plan.attempt > guard_.options().recovery.max_attempts) {
+    why_not = "recovery.max_attempts allows no further return";
+    is_grave = true;
+  } else if (spent.experiments + spent.redone + static_cast<double>(batch_ - *target) >
+             spent.budget) {
+    why_not = "recovery.budget allows no further return";
+  }
+  if (!why_not.empty() && !is_grave) {
+    if (!std::exchange(has_told_of_budget_, true)) {
+      tell(fmt::format("batch {}: {}, but {}, so the run goes on as it is.", batch_, why, why_not));
+    }
+    return std::nullopt;
+  }
+
+  const bool gives_up = !why_not.empty();
+  const std::string layer = layer_that_moved_first(damage.better.batch);
+  Verdict verdict = blank_verdict(batch_);
+  verdict.action = event.action = gives_up ? Action::raise : Action::rollback;
+  verdict.cause = gives_up ? Cause::recipe : Cause::state;
+  verdict.reason = gives_up ? describe_giving_up(why, why_not, returns_so_far(record), layer)
+                            : fmt::format("{}, so the model's state is damaged; {}", why,
+                                          describe_cap(plan.cap));
+  // Whoever mends the recipe and starts again has no use for the caps of this run.
+  if (gives_up) plan = {.to_batch = damage.better.batch, .attempt = plan.attempt};
+  if (const auto to_batch = points_.nearest(plan.to_batch)) {
+    verdict.rollback = {
+        .to_batch = *to_batch, .excluded = {*to_batch, *to_batch - 1}, .attempt = plan.attempt};
+    const ExclusionLine line = RecoveryLine{Kind::go_back, *to_batch, verdict.cause, event,
+                                            why,           plan.cap,  plan.attempt,  layer};
+    record_.append({&line, 1});
+  }
+  verdict.events = {std::move(event)};
+  tell(describe(verdict, false));
+  return verdict;
+}
+
+}  // namespace spikeguard
