@@ -60,6 +60,11 @@ struct Listing final : detail::Adapter, detail::Cursor {
   bool scaler_can_back_off() override { return false; }
   void clear_gradients() override {}
   void drop_observations() override {}
+  void set_buffers_aside() override {}
+  void bring_buffers_back() override {}
+  double highest_rate() override { return 0; }
+  std::vector<detail::WeightSize> weight_sizes() override { return {}; }
+  void swap_weights(int /*slot*/) override {}
   void remember_generators(detail::Moment /*moment*/) override {}
   void restore_generators(detail::Moment /*moment*/) override {}
   std::optional<double> learning_rate() override { return {}; }

@@ -48,7 +48,7 @@ struct RollbackOptions {
 /// How far the option `recover` goes.
 struct RecoveryOptions {
   /// Passes that experiments and returns may take for each batch of the run, on top of 256.
-  double budget = 1;
+  double budget = 3;
   /// Returns in a row, with no cap lifted between them, before the guard blames the recipe.
   int max_attempts = 6;
   /// One of `signals`, by which the model's state is judged where the loss says little.

@@ -30,6 +30,10 @@ Action Policy::action_on_spike(const Trouble& trouble, const History& history) c
     return is_gradient && options_->recover ? Action::observe : Action::skip;
   }
   if (!std::isfinite(event.value)) return Action::skip;
+  // A run that has needed a cap is not healthy, and one such gradient hurts it at any rate.
+  const bool is_frail = options_->recover && history.exclusions.cap_at(event.batch);
+  if (is_frail && is_gradient && trouble.grade != Grade::recurring && event.limit > 0)
+    return Action::clip;
   // A user who takes a batch back has looked at it.
   if (trouble.grade < Grade::unusual || history.exclusions.was_included(event.batch) ||
       options_->recover) {

@@ -14,6 +14,8 @@ namespace {
 constexpr std::size_t most_trusted = 3;
 // Damage may come this many steps before the loss shows it.
 constexpr std::int64_t horizon = 512;
+// Until this step the untrained weights are kept, and the present ones are held against them.
+constexpr std::int64_t end_of_start = 48;
 
 double median_of(std::vector<double> values) {
   std::ranges::sort(values);
@@ -60,7 +62,8 @@ void Progress::trust(const Point& point) {
   trusted_.push_back(point);
   if (trusted_.size() <= most_trusted) return;
   // The oldest stays until the next is old enough to stand in for it.
-  const bool is_covered = trusted_[1].step <= point.step - std::min(point.step / 2, horizon);
+  const bool is_covered = point.step > end_of_start &&
+                          trusted_[1].step <= point.step - std::min(point.step / 2, horizon);
   trusted_.erase(is_covered ? trusted_.begin() : trusted_.end() - 2);
 }
 
@@ -98,7 +101,7 @@ bool Progress::is_stale(std::int64_t step) const {
 std::optional<Inquiry> Progress::look(std::int64_t step, bool is_in_trouble,
                                       const std::function<double(const Point&)>& growth) {
   will_look_ = false;
-  level_ = median_of(window_);
+  earlier_level_ = std::exchange(level_, median_of(window_));
   const double spread = spread_of(window_, level_);
   noise_ = 1.25 * spread / std::sqrt(static_cast<double>(window_.size()));
   // The median lags, and the point was taken at the end of its window.
@@ -133,6 +136,11 @@ std::optional<Inquiry> Progress::look(std::int64_t step, bool is_in_trouble,
   }
   const double margin = std::max(std::min(notable, 0.1), waited < 64 ? 0.01 : 0);
   return Inquiry(margin * scale(), least_gain);
+}
+
+bool Progress::has_stalled_at_the_start(std::int64_t step) const {
+  return step >= 32 && step <= end_of_start && trusted_.front().step == 0 &&
+         start_ - level_ > 0.05 * std::abs(start_) && earlier_level_ - level_ < 0.15 * scale();
 }
 
 bool Progress::has_clear_setback() const {

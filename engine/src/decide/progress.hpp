@@ -47,6 +47,8 @@ class Progress {
   /// point. Returns the inquiry that the level calls for, if any.
   std::optional<Inquiry> look(std::int64_t step, bool is_in_trouble,
                               const std::function<double(const Point&)>& growth);
+  /// After a look: whether a young run has made its first gain, and then little more.
+  bool has_stalled_at_the_start(std::int64_t step) const;
   /// For when the level can only be held against itself: whether the setback is beyond doubt.
   bool has_clear_setback() const;
   /// Whether the anchor is so old that the level should be measured afresh.
@@ -99,6 +101,8 @@ class Progress {
   double start_ = unknown;
   double level_ = unknown;
   double best_ = unknown;
+  // The level before the last look. Only that look needs it, so it is not saved.
+  double earlier_level_ = unknown;
   // The standard errors of the last level and of the best.
   double noise_ = 0;
   double best_noise_ = 0;

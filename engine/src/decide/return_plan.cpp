@@ -54,18 +54,22 @@ ReturnPlan plan_return(const Damage& damage, const Progress& progress, const Exc
   const bool comes_out_of_the_blue = damage.is_sudden && better.step >= first_steps;
   if (comes_out_of_the_blue && !cap && !is_again && progress.is_well()) return plan;
   if (!(better.rate > 0)) return plan;
-  if (last != nullptr && !is_return(last) && cap) {
+  if (damage.early_growth) {
+    // The growth goes about with the rate, and should stay under a doubling.
+    plan.cap = progress.rates().last() * 0.75 / (*damage.early_growth - 1);
+  } else if (last != nullptr && !is_return(last) && cap) {
     plan.cap = *cap / 2;
   } else if (progress.has_rate_jumped() && better.step >= first_steps &&
-             !(cap <= better.rate && cap)) {
+             (!cap || *cap > better.rate)) {
     plan.cap = better.rate;
   } else {
     // A rising rate began to do harm somewhere between there and here.
     const double rise = std::clamp(progress.rates().last() / better.rate, 1.0, 16.0);
     const double harmful = better.rate * std::pow(rise, 0.25);
-    plan.cap =
-        std::min(cap.value_or(harmful), harmful) / (better.was_held && plan.attempt <= 2 ? 2 : 4);
-    if (!better.was_held) plan.to_batch = before_the_rate_rose(progress, better.batch, *plan.cap);
+    const bool is_steady =
+        better.was_held || (cap && better.step >= 2 * first_steps && better.rate >= 0.8 * *cap);
+    plan.cap = std::min(cap.value_or(harmful), harmful) / (is_steady && plan.attempt <= 3 ? 2 : 4);
+    if (!is_steady) plan.to_batch = before_the_rate_rose(progress, better.batch, *plan.cap);
   }
   // A point that has failed under a cap as well may hold the damage already.
   if (is_again && last->cap && last->batch == plan.to_batch) {
@@ -113,9 +117,6 @@ std::optional<double> lifted(double cap, const Progress& progress) {
 RecoverySummary sum_up_recovery(const Exclusions& record, const RecoveryOptions& options,
                                 std::int64_t batch, double experiments) {
   RecoverySummary summary{.cap = record.cap_at(batch), .experiments = experiments};
-  for (const RecoveryLine* line : record.recoveries(RecoveryLine::Kind::samples, batch)) {
-    summary.dropped_samples += std::ssize(line->samples);
-  }
   std::int64_t furthest = batch;
   for (const RecoveryLine* line : returns_so_far(record)) {
     ++summary.returns;

@@ -17,6 +17,8 @@ struct Damage {
   Progress::Point better;
   /// It came from one step to the next.
   bool is_sudden = false;
+  /// The factor by which the weights have grown in the run's first steps, if that is the damage.
+  std::optional<double> early_growth = {};
 };
 
 struct ReturnPlan {
@@ -44,7 +46,8 @@ std::optional<double> lifted(double cap, const Progress& progress);
 
 /// The returns since the run last gave up, in their order.
 std::vector<const RecoveryLine*> returns_so_far(const Exclusions& record);
-/// `experiments` are the passes that they took, which the record does not hold.
+/// Without the dropped samples. `experiments` are the passes that those took, which the record does
+/// not hold.
 RecoverySummary sum_up_recovery(const Exclusions& record, const RecoveryOptions& options,
                                 std::int64_t batch, double experiments);
 

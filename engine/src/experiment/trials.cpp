@@ -37,6 +37,7 @@ void with_weights(detail::Adapter& adapter, Trials::Slot slot, const std::functi
 
 Plan whole_batch(detail::BatchRunner& batch) {
   Plan plan(batch.micro_batches());
+  if (plan.empty()) throw InputError("a batch needs at least one micro-batch");
   for (std::size_t i = 0; i < plan.size(); ++i) plan[i].micro_batch = i;
   return plan;
 }

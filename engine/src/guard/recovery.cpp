@@ -50,13 +50,16 @@ void Recovery::tell(const std::string& text) const { run_.tell(text); }
 // On another count of ranks the places mean nothing, so the samples are sought again.
 Plan Recovery::plan_on_record(detail::BatchRunner& batch, Ruling& ruling) {
   const RecoveryLine* line = record().recovery_at(Kind::samples, guard_.position().batch);
-  if (line == nullptr || line->rank_count != communicator_.size()) return whole_batch(batch);
-  ruling.cause = Cause::samples;
-  ruling.dropped_samples = std::ssize(line->samples);
+  const bool is_thinned = line != nullptr && line->rank_count == communicator_.size();
+  if (is_thinned) {
+    ruling.cause = Cause::samples;
+    ruling.dropped_samples = std::ssize(line->samples);
+  }
   Plan plan;
   run_.or_fail_together([&] {
-    plan = thinned_batch(batch, *line, communicator_.rank(),
-                         !adapter_.gradients().has(Placement::local));
+    const bool is_local = adapter_.gradients().has(Placement::local);
+    plan = is_thinned ? thinned_batch(batch, *line, communicator_.rank(), !is_local)
+                      : whole_batch(batch);
   });
   return plan;
 }
@@ -128,7 +131,7 @@ Diagnosis Recovery::experiment(Trials& trials, const Ruling& ruling, bool may_pr
   };
   if (findings.is_announced && std::ranges::none_of(findings.troubles, is_not_finite)) return {};
 
-  const RecoverySummary spent = summary();
+  const RecoverySummary spent = review_.summary();
   const Diagnosis diagnosis = diagnose(
       trials,
       {.progress = progress_,
@@ -260,6 +263,14 @@ void Recovery::note_load(bool is_resume) {
   has_resumed_ = has_resumed_ || is_resume;
   refused_in_a_row_ = 0;
   review_.forget();
+}
+
+RecoverySummary Recovery::summary() const {
+  RecoverySummary summary = review_.summary();
+  for (const RecoveryLine* line : record().recoveries(Kind::samples, guard_.position().batch)) {
+    summary.dropped_samples += std::ssize(line->samples);
+  }
+  return summary;
 }
 
 // A run with other restore points in memory could decide otherwise. So wherever this one was not

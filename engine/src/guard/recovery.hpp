@@ -33,7 +33,7 @@ class Recovery {
   void note_load(bool is_resume);
   /// Marks how far the run has come, and sums up.
   void finish();
-  RecoverySummary summary() const { return review_.summary(); }
+  RecoverySummary summary() const;
 
  private:
   const Exclusions& record() const;

@@ -18,6 +18,7 @@ using detail::Part;
 using Kind = RecoveryLine::Kind;
 
 constexpr int most_for_growth = 3;
+constexpr double most_early_growth = 4;
 
 StateReview::StateReview(Guard& guard, Communicator& communicator, detail::Adapter& adapter,
                          const RestorePoints& points, const double& experiments)
@@ -154,11 +155,10 @@ std::optional<Verdict> StateReview::look(std::int64_t step, bool can_compare, bo
                              : std::nullopt;
   std::optional<Inquiry> called_for =
       progress_.look(step, is_in_trouble || (probation && probation->holds_the_anchor),
-                     [&](const Progress::Point& since) {
-                       std::array sum{growth_.between(since.batch, point)};
-                       communicator_.sum(sum);
-                       return std::exp(sum[0] / communicator_.size());
-                     });
+                     [&](const Progress::Point& since) { return growth_since(since); });
+  if (!only_follows && progress_.has_stalled_at_the_start(step)) {
+    if (auto back = after_a_hot_start()) return back;
+  }
   if (progress_.is_well() || (called_for && only_follows)) {
     accept(step);
     return std::nullopt;
@@ -184,6 +184,32 @@ std::optional<Verdict> StateReview::look(std::int64_t step, bool can_compare, bo
   return std::nullopt;
 }
 
+double StateReview::growth_since(const Progress::Point& point) {
+  std::array sum{growth_.between(point.batch, progress_.newest_point())};
+  communicator_.sum(sum);
+  return std::exp(sum[0] / communicator_.size());
+}
+
+// Under a rate that is too high from the first steps on, the loss never gets worse: it only stays
+// at what any model reaches. So no older weights are better, and only their size shows it.
+std::optional<Verdict> StateReview::after_a_hot_start() {
+  const Progress::Point first = progress_.trusted().front();
+  const Damage damage{.batch = batch_, .better = first, .early_growth = growth_since(first)};
+  if (damage.early_growth <= most_early_growth || !trusts_growth(damage)) return std::nullopt;
+  Event event = setback();
+  event.since_batch = first.batch;
+  event.expected = not_measured;
+  return go_back(damage, event,
+                 fmt::format("it has stalled while the weights grew {:.2g} times in size",
+                             *damage.early_growth),
+                 false);
+}
+
+// Growth alone is too weak a sign to go on cutting the rate for.
+bool StateReview::trusts_growth(const Damage& damage) const {
+  return plan_return(damage, progress_, record_.exclusions()).attempt <= most_for_growth;
+}
+
 void StateReview::inquire_at_once() {
   if (inquiry_) return;
   inquiry_.emplace(0.1 * progress_.scale());
@@ -205,11 +231,8 @@ std::optional<Verdict> StateReview::go_on_inquiring(std::int64_t step, Trials& t
     const double gain = std::min(trials.mean_over_ranks(now - then), 0.0);
     if (!inquiry.is_worse_with(gain * share)) answer = well;
   }
-  // Growth alone is too weak a sign to go on cutting the rate for.
   const Damage damage{batch_, anchor, inquiry_is_sudden_};
-  if (answer == grown &&
-      plan_return(damage, progress_, record_.exclusions()).attempt > most_for_growth)
-    answer = well;
+  if (answer == grown && !trusts_growth(damage)) answer = well;
   if (answer == worse || answer == grown) {
     const std::string why =
         answer == worse
@@ -324,6 +347,8 @@ std::optional<Verdict> StateReview::go_back(const Damage& damage, Event event,
   std::string why_not;
   if (!target) {
     why_not = "there is no restore point";
+  } else if (plan.attempt > 1 && !plan.cap) {
+    why_not = "the optimizer has no learning rate to cap";
   } else if (plan.attempt > guard_.options().recovery.max_attempts) {
     why_not = "recovery.max_attempts allows no further return";
     is_grave = true;

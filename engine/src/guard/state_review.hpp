@@ -53,6 +53,9 @@ class StateReview {
   void keep_batches(const Verdict& verdict, Trials& trials, bool is_hardest);
   std::optional<Verdict> look(std::int64_t step, bool can_compare, bool is_in_trouble);
   std::optional<Verdict> go_on_inquiring(std::int64_t step, Trials& trials);
+  double growth_since(const Progress::Point& point);
+  std::optional<Verdict> after_a_hot_start();
+  bool trusts_growth(const Damage& damage) const;
   bool is_of_the_data(const Event& event);
   void accept(std::int64_t step);
   void set_cap(std::optional<double> cap, const std::string& why);

@@ -224,9 +224,9 @@ class Guard:
     ) -> Verdict:
         """One batch: `loss_of(batch)` runs forward, and the guard runs backward and steps.
 
-        It returns the mean loss, or one loss for each sample. Under `recover` it is also called with
-        the same batch again, with part of it, with an earlier one and under older weights, so it
-        should change nothing. `select(batch, places)` gives a batch of just those samples, where
+        It returns the mean loss, or one loss for each sample. Under `recover` it is also called
+        with the same batch again, with part of it, with an earlier one and under older weights, so
+        it should change nothing. `select(batch, places)` gives a batch of just those samples, where
         they are not the rows of its tensors. With `accumulate`, it gets each item in turn.
         """
         if not callable(loss_of):

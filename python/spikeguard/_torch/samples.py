@@ -129,7 +129,7 @@ class DatasetIndices:
         self._sampler = _NotingSampler(given)
         if loader._iterator is not None:
             loader._iterator._index_sampler = self._sampler
-        # The iterator keeps the sampler that it finds, and a DataLoader refuses to be given another.
+        # The iterator keeps the sampler that it finds, and a DataLoader refuses to be given one.
         vars(loader)["batch_sampler"] = self._sampler
         try:
             return iter(loader)

@@ -47,7 +47,7 @@ class Saving:
     snapshot_every: int = 0
     snapshot_memory: int | None = None
     extra_state: Mapping[str, Stateful] = field(default_factory=dict)
-    # The option `recover` takes snapshots, and with a directory saves the best state if it gives up.
+    # `recover` takes snapshots, and with a directory saves the best state if it gives up.
     recovers: bool = False
     has_directory: bool = False
 
