@@ -106,8 +106,24 @@ BOOST_AUTO_TEST_CASE(with_no_room_in_memory_a_return_goes_to_a_checkpoint) {
               .rate = [](std::int64_t step) { return step < 70 ? 0.05 : 3.0; }};
   setup.options.directory = folder.path();
   BOOST_TEST(train(setup, 2).error < 0.3);
-  BOOST_TEST(record_of(setup).steering().front()->batch % 10 == 0);
+  const Exclusions record = record_of(setup);
+  BOOST_TEST(record.steering().at(0)->batch % 10 == 0);
   BOOST_TEST(record_of(setup).dropped_indices().empty());
+}
+
+BOOST_AUTO_TEST_CASE(small_weights_that_grow_fast_under_a_good_rate_keep_that_rate) {
+  for (const double noise : {0, 90}) {
+    const ScratchFolder folder;
+    Setup setup{.rows = 64, .rate = [](auto) { return 0.2; }};
+    setup.spoil = [&](ToyLearner::Point& point, auto) {
+      point.y += noise * jitter(point.index, 2);
+    };
+    setup.options.directory = folder.path();
+    const Ending ending = train(setup, 1);
+    BOOST_TEST(ending.verdicts.back().lr_scale == 1);
+    // Under noise, a loss that has converged looks like one that has stalled.
+    BOOST_TEST(record_of(setup).rollback_count() == (noise > 0 ? 1 : 0));
+  }
 }
 
 BOOST_AUTO_TEST_CASE(watch_changes_nothing_under_recover_either) {

@@ -119,7 +119,7 @@ std::vector<std::string> Narrator::lines_for(const Verdict& verdict) {
   if (is_old_drift) return lines;
   if (is_news(verdict)) lines.push_back(describe(verdict, watched_));
   for (const Event& event : verdict.events) {
-    auto line = count(event);
+    auto line = verdict.cause == Cause::state ? std::nullopt : count(event);
     if (line && incident_ && !std::exchange(incident_->has_named_a_rank, true)) {
       lines.push_back(std::move(*line));
     }

@@ -130,7 +130,7 @@ std::optional<Inquiry> Progress::look(std::int64_t step, bool is_in_trouble,
   const double patience =
       0.035 * static_cast<double>(trusted_.back().step) / static_cast<double>(waited);
   const double notable = waited >= horizon ? 1e-3 : std::max(1e-3, patience);
-  const bool has_lasted = waited >= (step < 48 ? 12 : 27) && setback >= notable;
+  const bool has_lasted = waited >= (step < 48 || setback > 1 ? 12 : 27) && setback >= notable;
   if (!has_lasted && !(have_grown && (waited >= 12 || setback > 0.25)) && !is_stale(step)) {
     return std::nullopt;
   }
@@ -139,8 +139,10 @@ std::optional<Inquiry> Progress::look(std::int64_t step, bool is_in_trouble,
 }
 
 bool Progress::has_stalled_at_the_start(std::int64_t step) const {
-  return step >= 32 && step <= end_of_start && trusted_.front().step == 0 &&
-         start_ - level_ > 0.05 * std::abs(start_) && earlier_level_ - level_ < 0.15 * scale();
+  // A loss that has fallen further than that has more likely converged.
+  const double gain = (start_ - level_) / std::abs(start_);
+  return step >= 32 && step <= end_of_start && trusted_.front().step == 0 && gain > 0.05 &&
+         gain < 2.0 / 3 && earlier_level_ - level_ < 0.15 * scale();
 }
 
 bool Progress::has_clear_setback() const {

@@ -50,6 +50,7 @@ class Diagnoser {
   Diagnosis of_spike(const Trouble* spike, double loss);
   std::vector<int> ranks_that_do_not_repeat(bool is_of_loss);
   Diagnosis by_the_known_batch(double excess);
+  Diagnosis without_older_weights() const;
 
   Diagnosis after_search(SearchRequest request, std::vector<DroppedSample> broken);
   std::optional<Diagnosis> if_the_known_batch_fails(const SampleTest& test);
@@ -138,6 +139,7 @@ Diagnosis Diagnoser::of_absurd_losses(const Suspects& suspects) {
   const auto older = trials_.evaluate(suspects.for_a_second_try(), means_.older);
   if (!all_hold(older && suspects.are_confirmed_by(*older))) return of_unconfirmed(suspects);
   if (means_.asks_only_hardware && all_hold(!suspects.has_non_finite())) return {};
+  if (!means_.older && by_the_known_batch(0).remedy == inquire) return without_older_weights();
 
   SearchRequest request;
   std::vector<DroppedSample> broken;
@@ -241,7 +243,7 @@ std::optional<Diagnosis> Diagnoser::if_the_known_batch_fails(const SampleTest& t
         fmt::format("a known batch fails too, but only on {} (host {}), so check that hardware",
                     name_ranks(event_.ranks), printable(event_.host)));
   }
-  if (!means_.older) return answer(go_back, Cause::state, "a known batch fails too");
+  if (!means_.older) return without_older_weights();
   return answer(skip, Cause::recipe, "a known batch fails too, and so do older weights");
 }
 
@@ -307,7 +309,14 @@ Diagnosis Diagnoser::of_spike(const Trouble* spike, double loss) {
     return answer(go_back, Cause::state, "older weights bear the same batch");
   }
   const double level = means_.progress.level();
-  return by_the_known_batch(std::isfinite(level) ? loss - level : 0);
+  Diagnosis diagnosis = by_the_known_batch(std::isfinite(level) ? loss - level : 0);
+  if (is_gross && !means_.older && diagnosis.remedy == inquire) return without_older_weights();
+  return diagnosis;
+}
+
+// With no snapshot to compare, the known batch has to decide alone.
+Diagnosis Diagnoser::without_older_weights() const {
+  return answer(go_back, Cause::state, "a known batch has become far worse too");
 }
 
 Diagnosis Diagnoser::by_the_known_batch(double excess) {
@@ -324,9 +333,8 @@ Diagnosis Diagnoser::by_the_known_batch(double excess) {
   if (auto fault = lasting_fault(notable / 2)) return *fault;
   const bool is_grave = !(worse <= scale / 2) && !means_.progress.has_restarted();
   return answer(is_grave ? inquire : train_on, Cause::state,
-                fmt::format("a known batch has become worse by {:.3g}, so it is the model's state, "
-                            "and the run goes back if that lasts",
-                            worse));
+                "a known batch has become worse too, so it is the model's state, and the run goes "
+                "back if that lasts");
 }
 
 }  // namespace

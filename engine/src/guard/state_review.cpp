@@ -19,6 +19,7 @@ using Kind = RecoveryLine::Kind;
 
 constexpr int most_for_growth = 3;
 constexpr double most_early_growth = 4;
+constexpr std::string_view stalled = "it has stalled";
 
 StateReview::StateReview(Guard& guard, Communicator& communicator, detail::Adapter& adapter,
                          const RestorePoints& points, const double& experiments)
@@ -80,17 +81,22 @@ RecoverySummary StateReview::summary() const {
 
 // Each applied batch
 
-std::optional<double> StateReview::value_to_follow(const Verdict& verdict) const {
+double StateReview::value_sign() const {
   const GuardOptions& options = guard_.options();
   const std::string& signal = options.recovery.signal;
+  return (signal.empty() ? options.loss : options.signals.at(signal)).detector.mode == Mode::max
+             ? -1
+             : 1;
+}
+
+std::optional<double> StateReview::value_to_follow(const Verdict& verdict) const {
+  const std::string& signal = guard_.options().recovery.signal;
   double value = verdict.loss;
   if (!signal.empty()) {
     value = std::ranges::find(guard_.readings(), signal, &Reading::signal)
                 ->value.value_or(not_measured);
   }
-  const SignalOptions& chosen = signal.empty() ? options.loss : options.signals.at(signal);
-  if (!std::isfinite(value)) return std::nullopt;
-  return chosen.detector.mode == Mode::max ? -value : value;
+  return std::isfinite(value) ? std::optional(value_sign() * value) : std::nullopt;
 }
 
 // A record that was written under another recipe must not keep the guard from judging this one.
@@ -156,9 +162,7 @@ std::optional<Verdict> StateReview::look(std::int64_t step, bool can_compare, bo
   std::optional<Inquiry> called_for =
       progress_.look(step, is_in_trouble || (probation && probation->holds_the_anchor),
                      [&](const Progress::Point& since) { return growth_since(since); });
-  if (!only_follows && progress_.has_stalled_at_the_start(step)) {
-    if (auto back = after_a_hot_start()) return back;
-  }
+  if (auto back = only_follows ? std::nullopt : review_the_start(step)) return back;
   if (progress_.is_well() || (called_for && only_follows)) {
     accept(step);
     return std::nullopt;
@@ -191,23 +195,31 @@ double StateReview::growth_since(const Progress::Point& point) {
 }
 
 // Under a rate that is too high from the first steps on, the loss never gets worse: it only stays
-// at what any model reaches. So no older weights are better, and only their size shows it.
-std::optional<Verdict> StateReview::after_a_hot_start() {
+// at what any model reaches. No older weights are better, so the experiment is to train on the same
+// batches once more under a cap, which stays only if that does better.
+std::optional<Verdict> StateReview::review_the_start(std::int64_t step) {
+  const Exclusions& record = record_.exclusions();
+  if (const auto lines = record.steering();
+      !lines.empty() && lines.back()->cause != Cause::recipe) {
+    const RecoveryLine& last = *lines.back();
+    const bool is_the_test =
+        last.kind == Kind::go_back && last.event.batch == batch_ && last.note.starts_with(stalled);
+    if (is_the_test &&
+        !(progress_.level() < value_sign() * last.event.value - (0.01 * progress_.scale()))) {
+      set_cap(std::nullopt, "a lower rate has done no better on the same batches");
+    }
+    return std::nullopt;
+  }
+  if (!progress_.has_stalled_at_the_start(step)) return std::nullopt;
   const Progress::Point first = progress_.trusted().front();
-  const Damage damage{.batch = batch_, .better = first, .early_growth = growth_since(first)};
-  if (damage.early_growth <= most_early_growth || !trusts_growth(damage)) return std::nullopt;
+  const double growth = growth_since(first);
+  if (growth <= most_early_growth) return std::nullopt;
   Event event = setback();
   event.since_batch = first.batch;
   event.expected = not_measured;
-  return go_back(damage, event,
-                 fmt::format("it has stalled while the weights grew {:.2g} times in size",
-                             *damage.early_growth),
+  return go_back({.batch = batch_, .better = first, .early_growth = growth}, event,
+                 fmt::format("{} while the weights grew {:.2g} times in size", stalled, growth),
                  false);
-}
-
-// Growth alone is too weak a sign to go on cutting the rate for.
-bool StateReview::trusts_growth(const Damage& damage) const {
-  return plan_return(damage, progress_, record_.exclusions()).attempt <= most_for_growth;
 }
 
 void StateReview::inquire_at_once() {
@@ -232,7 +244,10 @@ std::optional<Verdict> StateReview::go_on_inquiring(std::int64_t step, Trials& t
     if (!inquiry.is_worse_with(gain * share)) answer = well;
   }
   const Damage damage{batch_, anchor, inquiry_is_sudden_};
-  if (answer == grown && !trusts_growth(damage)) answer = well;
+  // Growth alone is too weak a sign to go on cutting the rate for.
+  if (answer == grown &&
+      plan_return(damage, progress_, record_.exclusions()).attempt > most_for_growth)
+    answer = well;
   if (answer == worse || answer == grown) {
     const std::string why =
         answer == worse
@@ -271,16 +286,13 @@ void StateReview::set_cap(std::optional<double> cap, const std::string& why) {
 }
 
 Event StateReview::setback() const {
-  const GuardOptions& options = guard_.options();
-  const std::string& signal = options.recovery.signal;
-  const Mode mode = (signal.empty() ? options.loss : options.signals.at(signal)).detector.mode;
-  const double sign = mode == Mode::max ? -1 : 1;
+  const std::string& signal = guard_.options().recovery.signal;
   return {.kind = EventKind::drift,
           .signal = signal.empty() ? std::string(loss_name) : signal,
           .batch = batch_,
           .since_batch = progress_.trusted().back().batch,
-          .value = sign * progress_.level(),
-          .expected = sign * progress_.best(),
+          .value = value_sign() * progress_.level(),
+          .expected = value_sign() * progress_.best(),
           .limit = not_measured,
           .ranks = all_ranks(communicator_.size())};
 }

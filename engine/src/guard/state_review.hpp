@@ -48,14 +48,15 @@ class StateReview {
     std::int64_t batch = 0;
   };
 
+  /// -1 where a higher value is better.
+  double value_sign() const;
   std::optional<double> value_to_follow(const Verdict& verdict) const;
   void follow_trail(const Verdict& verdict);
   void keep_batches(const Verdict& verdict, Trials& trials, bool is_hardest);
   std::optional<Verdict> look(std::int64_t step, bool can_compare, bool is_in_trouble);
   std::optional<Verdict> go_on_inquiring(std::int64_t step, Trials& trials);
   double growth_since(const Progress::Point& point);
-  std::optional<Verdict> after_a_hot_start();
-  bool trusts_growth(const Damage& damage) const;
+  std::optional<Verdict> review_the_start(std::int64_t step);
   bool is_of_the_data(const Event& event);
   void accept(std::int64_t step);
   void set_cap(std::optional<double> cap, const std::string& why);
