@@ -3,9 +3,11 @@
 import copy
 import json
 import math
+import shutil
 import subprocess
 from collections import namedtuple
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -182,6 +184,15 @@ def test_the_record_repeats_the_run_also_after_a_kill(tmp_path, calls):
     assert_same(again.state(), state)
     assert again.calls < 128 + 10
     assert record_text(tmp_path / "again") == record_text(tmp_path / "run")
+
+
+def test_a_stored_run_of_format_version_3_goes_on_under_its_cap(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent.parent / "fixtures/v3/recover", tmp_path / "run")
+    assert spikeguard.read_exclusions(folder).samples == sorted(BROKEN)
+    job = Job(BROKEN, hot_from=70, epochs=5).train(folder, checkpoint_every=10)
+    assert job.verdicts[0].batch == 128
+    assert job.verdicts[0].lr_scale == pytest.approx(1e-3, rel=0.1)
+    assert job.final_loss() < GOOD_LOSS
 
 
 def test_a_record_of_another_recipe_does_not_switch_the_guard_off(tmp_path, caplog):
