@@ -201,6 +201,7 @@ class PythonBatch final : public detail::BatchRunner {
   std::int64_t size(std::size_t micro_batch) override {
     return call<std::int64_t>("size", micro_batch);
   }
+  bool user_selects() override { return call<bool>("user_selects"); }
   std::vector<std::int64_t> indices(std::size_t micro_batch) override {
     return call<std::vector<std::int64_t>>("indices", micro_batch);
   }

@@ -202,6 +202,73 @@ def test_a_record_of_another_recipe_does_not_switch_the_guard_off(tmp_path, capl
     assert job.final_loss() < GOOD_LOSS
 
 
+def test_samples_on_record_are_not_dropped_from_a_batch_that_holds_others(tmp_path, caplog):
+    Job({411: math.nan}, epochs=1).train(tmp_path)
+    record = tmp_path / "excluded_batches.jsonl"
+    record.write_text(record.read_text().replace('"index":411', '"index":412'))
+    job = Job(epochs=1).train(tmp_path)
+    assert "does not hold the samples" in caplog.text
+    assert not any(verdict.dropped_samples for verdict in job.verdicts)
+
+
+@pytest.mark.parametrize("stop", [9, 37, 68])
+def test_a_run_that_is_resumed_just_before_its_trouble_is_still_rescued(tmp_path, stop):
+    def stop_once(job, batch, items):
+        if batch == stop:
+            job.guard.request_stop()
+
+    Job(hot_from=stop + 3, before_batch=stop_once).train(tmp_path)
+    job = Job(hot_from=stop + 3).train(tmp_path)
+    assert job.verdicts[0].batch == stop + 1
+    assert job.final_loss() < 1.5 * GOOD_LOSS
+    assert spikeguard.read_exclusions(tmp_path).samples == []
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_short_batch_with_no_sound_sample_is_skipped(rows):
+    model = nn.Linear(2, 1)
+    verdict = one_guarded_batch(model, torch.full((rows, 2), math.nan), model)
+    assert (verdict.action, verdict.cause) == ("skip", "samples")
+
+
+@pytest.mark.parametrize("per_sample", [True, False])
+def test_targets_that_all_grow_a_hundredfold_lose_no_sample(tmp_path, per_sample):
+    def grow(job, batch, items):
+        items[0][2] *= 100 if batch >= 64 else 1
+
+    job = Job(before_batch=grow, per_sample=per_sample).train(tmp_path)
+    assert all(each.applied and not each.dropped_samples for each in job.verdicts)
+
+
+def test_classes_that_come_in_turn_are_no_damage(tmp_path):
+    torch.manual_seed(0)
+    labels = torch.arange(6).repeat_interleave(20 * 16)
+    inputs = torch.randn(6, 10)[labels] + 1.5 * torch.randn(len(labels), 10)
+    batches = list(zip(inputs.split(16), labels.split(16), strict=True))
+    model = nn.Sequential(nn.Linear(10, 32), nn.ReLU(), nn.Linear(32, 6))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    with spikeguard.Guard(model, optimizer, recover=True, directory=tmp_path) as guard:
+        for _ in guard.epochs(5):
+            for batch in guard.batches(batches):
+                guard.run(lambda each: nn.functional.cross_entropy(model(each[0]), each[1]), batch)
+    assert lines_of(tmp_path, "return") == []
+
+
+def test_a_switch_that_was_mended_applies_after_the_guard_gave_up(tmp_path):
+    def train(maximize):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05, maximize=maximize)
+        with spikeguard.Guard(model, optimizer, recover=True, directory=tmp_path) as guard:
+            for batch in guard.batches(list(DataLoader(new_data(2048), 16))):
+                verdict = guard.run(lambda each: (model(each[1]) - each[2]).square(), batch)
+        return verdict.loss
+
+    with pytest.raises(spikeguard.TrainingSpikeException, match="the recipe"):
+        train(maximize=True)
+    assert train(maximize=False) < 0.3
+
+
 def test_a_record_with_caps_or_samples_needs_recover(tmp_path):
     Job(BROKEN, epochs=1).train(tmp_path)
     with refused("only a run with the option recover"):

@@ -10,11 +10,13 @@ double Inquiry::mean() const {
   return std::accumulate(differences_.begin(), differences_.end(), 0.0) / count();
 }
 
-Inquiry::Answer Inquiry::add(double difference) {
+Inquiry::Answer Inquiry::add(double now, double then) {
+  const double difference = now - then;
   constexpr int most_batches = 8;
   // Older weights that fail on today's data are no way out.
   if (!std::isfinite(difference)) return Answer::well;
   differences_.push_back(difference);
+  sum_then_ += then;
   const int n = count();
   if (n < 2) return Answer::open;
   const double average = mean();

@@ -17,18 +17,21 @@ class Inquiry {
   explicit Inquiry(double margin, double least_gain = 0)
       : margin_(margin), least_gain_(least_gain) {}
 
-  /// One batch's loss now, less its loss under the older weights.
-  Answer add(double difference);
+  /// One batch's loss now, and under the older weights.
+  Answer add(double now, double then);
   /// Whether they are still worse with this added to the mean, for data that the batches lacked.
   bool is_worse_with(double difference) const { return mean() + difference >= margin_; }
   bool has_grown() const { return least_gain_ > 0; }
+  /// Of the differences, and of the losses under the older weights.
   double mean() const;
+  double mean_then() const { return sum_then_ / count(); }
   int count() const { return static_cast<int>(differences_.size()); }
 
  private:
   double margin_;
   double least_gain_;
   std::vector<double> differences_;
+  double sum_then_ = 0;
 };
 
 }  // namespace spikeguard

@@ -48,13 +48,13 @@ bool Progress::is_time_to_look(std::int64_t step) {
   return age % std::clamp<std::uint64_t>(std::bit_floor(age) / 32, 16, 256) == 0;
 }
 
-void Progress::offer(std::int64_t batch, std::int64_t step, bool is_proven) {
+void Progress::offer(std::int64_t batch, std::int64_t step, Trust trusted) {
   const Point point{batch, step, rates_.last(), rates_.was_held(step)};
   newest_point_ = batch;
   will_look_ = true;
   candidate_ = point;
-  if (!is_proven && !trusted_.empty()) return;
-  accepts_next_ = true;
+  accepts_next_ = trusted == Trust::with_its_level || trusted_.empty();
+  if (trusted == Trust::if_earned && !accepts_next_) return;
   trust(*std::exchange(candidate_, std::nullopt));
 }
 
@@ -121,7 +121,9 @@ std::optional<Inquiry> Progress::look(std::int64_t step, bool is_in_trouble,
     return std::nullopt;
   }
   const double setback = (level_ - best_) / scale();
-  const bool is_clear = setback > 0.05 && level_ - best_ > 4 * std::hypot(noise_, best_noise_);
+  // The noise of a loss that explodes is as large as its level.
+  const bool is_clear =
+      setback > 10 || (setback > 0.05 && level_ - best_ > 4 * std::hypot(noise_, best_noise_));
   looks_in_setback_ = is_clear ? looks_in_setback_ + 1 : 0;
   if (is_put_off(step)) return std::nullopt;
 

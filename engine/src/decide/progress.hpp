@@ -34,8 +34,11 @@ class Progress {
   const std::vector<Point>& trusted() const { return trusted_; }
   /// The batch of the last point that was offered; negative if there is none.
   std::int64_t newest_point() const { return newest_point_; }
-  /// The next value is looked at. A point that the run has gone back to `is_proven`.
-  void offer(std::int64_t batch, std::int64_t step, bool is_proven);
+  /// A point that the run has gone back to is trusted `with_its_level`, which is then the one to
+  /// beat.
+  enum class Trust { if_earned, at_once, with_its_level };
+  /// The next value is looked at.
+  void offer(std::int64_t batch, std::int64_t step, Trust trusted);
   bool will_look() const { return will_look_; }
 
   /// Takes the value of an applied batch. Returns whether it is the hardest since the anchor, of

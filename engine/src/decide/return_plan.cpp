@@ -97,12 +97,12 @@ bool has_earned_a_lift(std::int64_t batch, const Progress& progress, const Exclu
   if (!cap || progress.rates().last() < *cap / 2) return false;
   const std::vector<const RecoveryLine*> lines = steering_so_far(record);
   if (lines.empty()) return false;
-  std::int64_t wait = 0;
+  std::int64_t wait = 128;
   for (std::size_t i = 0; i < lines.size(); ++i) {
     if (!is_return(lines[i])) continue;
     const std::int64_t trouble = lines[i]->event.batch;
     const bool ends_a_lift = i > 0 && !is_return(lines[i - 1]);
-    wait = std::max({std::min(ends_a_lift ? 2 * wait : wait, max_batch / 4), std::int64_t{128},
+    wait = std::max({std::min(ends_a_lift ? 2 * wait : wait, max_batch / 4),
                      2 * std::min(trouble - lines[i]->batch, max_batch / 8),
                      2 * std::min<std::int64_t>(trouble, 500)});
   }
@@ -112,6 +112,19 @@ bool has_earned_a_lift(std::int64_t batch, const Progress& progress, const Exclu
 
 std::optional<double> lifted(double cap, const Progress& progress) {
   return 2 * cap < progress.rates().peak() ? std::optional(2 * cap) : std::nullopt;
+}
+
+std::optional<double> cap_before_last_return(const Exclusions& record) {
+  const std::vector<const RecoveryLine*> lines = record.steering();
+  return lines.size() < 2 ? std::nullopt : lines[lines.size() - 2]->cap;
+}
+
+bool has_moving_data(const Exclusions& record) {
+  const std::vector<const RecoveryLine*> found = record.recoveries(RecoveryLine::Kind::finding);
+  return std::ranges::adjacent_find(found, [](const RecoveryLine* one, const RecoveryLine* next) {
+           return one->cause == Cause::data && next->cause == Cause::data &&
+                  next->batch == one->batch + 1;
+         }) != found.end();
 }
 
 RecoverySummary sum_up_recovery(const Exclusions& record, const RecoveryOptions& options,

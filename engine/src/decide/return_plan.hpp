@@ -44,6 +44,11 @@ bool has_earned_a_lift(std::int64_t batch, const Progress& progress, const Exclu
 /// The cap after that; none once it would be above the schedule.
 std::optional<double> lifted(double cap, const Progress& progress);
 
+/// The cap that held until the last return.
+std::optional<double> cap_before_last_return(const Exclusions& record);
+/// Whether batches in a row have been hard data, as where classes or tasks come in turn.
+bool has_moving_data(const Exclusions& record);
+
 /// The returns since the run last gave up, in their order.
 std::vector<const RecoveryLine*> returns_so_far(const Exclusions& record);
 /// Without the dropped samples. `experiments` are the passes that those took, which the record does

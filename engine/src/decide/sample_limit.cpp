@@ -28,7 +28,9 @@ double SampleLimit::limit(std::span<const double> present) const {
     }
     if (sizes.empty()) return std::numeric_limits<double>::max();
     std::ranges::sort(sizes);
-    return factor_over_median * std::max(sizes[(sizes.size() - 1) / 2], 1.0);
+    // Means lie closer together than samples.
+    return (present.size() == 1 ? factor_over_median / 10 : factor_over_median) *
+           std::max(sizes[(sizes.size() - 1) / 2], 1.0);
   }
   // Hill's estimate of the tail's exponent. Losses below 1 have no scale to be absurd on.
   double heaviness = 0;

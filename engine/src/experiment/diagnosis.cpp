@@ -173,6 +173,9 @@ Diagnosis Diagnoser::of_unconfirmed(const Suspects& suspects) {
   const bool are_finite = trials_.ranks_where(suspects.has_non_finite()).empty();
   if (are_finite && means_.asks_only_hardware) return {};
   if (means_.older && !ranks_without_them(means_.older).empty()) {
+    // A sound model can still run wild on a sample that lies far outside all others.
+    if (are_finite && by_the_known_batch(0).cause == Cause::data) return not_singled_out(true);
+    if (!are_finite && means_.has_returned_for_it) return not_singled_out(false);
     return answer(go_back, Cause::state, "older weights bear the same samples");
   }
   if (auto fault = lasting_fault(0)) return *fault;
@@ -181,8 +184,11 @@ Diagnosis Diagnoser::of_unconfirmed(const Suspects& suspects) {
 
 Diagnosis Diagnoser::not_singled_out(bool is_finite) const {
   return is_finite
-             ? answer(train_on, Cause::data, "no sample is absurd by itself, so this is hard data")
-             : answer(skip, Cause::samples, "no samples could be singled out");
+             ? answer(train_on, Cause::data,
+                      "no sample is absurd by itself and under all weights, so this is hard data")
+             : answer(skip, Cause::samples,
+                      "no samples could be singled out, which takes the argument select unless "
+                      "they are the rows of the batch's tensors");
 }
 
 Diagnosis Diagnoser::of_non_finite_gradient() {
@@ -310,11 +316,11 @@ Diagnosis Diagnoser::of_spike(const Trouble* spike, double loss) {
   }
   const double level = means_.progress.level();
   Diagnosis diagnosis = by_the_known_batch(std::isfinite(level) ? loss - level : 0);
-  if (is_gross && !means_.older && diagnosis.remedy == inquire) return without_older_weights();
+  if (is_gross && diagnosis.remedy == inquire) return without_older_weights();
   return diagnosis;
 }
 
-// With no snapshot to compare, the known batch has to decide alone.
+// With no sound snapshot to compare, the known batch has to decide alone.
 Diagnosis Diagnoser::without_older_weights() const {
   return answer(go_back, Cause::state, "a known batch has become far worse too");
 }

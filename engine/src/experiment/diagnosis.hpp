@@ -52,6 +52,8 @@ struct Means {
   bool has_own_signal = false;
   /// Some rank has failed on the known batch, and is tried on it again.
   bool doubts_a_rank = false;
+  /// The run has gone back from this very batch, and capped the rate.
+  bool has_returned_for_it = false;
   /// Samples were dropped from this batch already.
   bool is_thinned = false;
   /// A batch that is run again for a NaN may be probed for where that began.

@@ -8,8 +8,6 @@
 #include <numeric>
 #include <utility>
 
-#include <fmt/format.h>
-
 #include "agree/exchange.hpp"
 
 namespace spikeguard {
@@ -50,11 +48,6 @@ Part part_of(std::size_t micro_batch, std::vector<std::int64_t> places) {
 Plan thinned_batch(detail::BatchRunner& batch, const RecoveryLine& line, int rank,
                    bool keeps_count) {
   Plan plan = whole_batch(batch);
-  for (const DroppedSample& sample : line.samples) {
-    if (sample.rank != rank || sample.micro_batch < std::ssize(plan)) continue;
-    throw InputError(fmt::format("the record drops a sample of micro-batch {}, but batch {} has {}",
-                                 sample.micro_batch, line.batch, plan.size()));
-  }
   for (Part& part : plan) {
     std::optional<std::vector<std::int64_t>> kept;
     for (const DroppedSample& sample : line.samples) {
@@ -66,7 +59,7 @@ Plan thinned_batch(detail::BatchRunner& batch, const RecoveryLine& line, int ran
       std::erase(*kept, sample.place);
       part.factor = static_cast<double>(kept->size()) / static_cast<double>(sample.of);
     }
-    part.factor /= line.kept;
+    if (part.factor > 0) part.factor /= line.kept;
     if (kept) part.places = part_of(0, std::move(*kept)).places;
   }
   const auto is_empty = [](const Part& part) { return part.factor == 0; };
@@ -177,6 +170,20 @@ bool Trials::has_finite_gradient(const Plan& parts, Slot slot, double share) {
     adapter_.take_observations();
   });
   return !std::isnan(own_gradient_norm());
+}
+
+bool Trials::holds_the_samples_of(const RecoveryLine& line) {
+  const auto is_there = [&](const DroppedSample& sample) {
+    if (sample.rank != rank()) return true;
+    if (std::cmp_greater_equal(sample.micro_batch, batch_.micro_batches())) return false;
+    const std::vector<std::int64_t> indices = batch_.indices(sample.micro_batch);
+    if (sample.index && !indices.empty()) {
+      return std::ssize(indices) == sample.of && indices[sample.place] == sample.index;
+    }
+    // Where the user selects, the samples need not be what the adapter counts.
+    return batch_.user_selects() || batch_.size(sample.micro_batch) == sample.of;
+  };
+  return ranks_where(!std::ranges::all_of(line.samples, is_there)).empty();
 }
 
 void Trials::keep_as_known() {

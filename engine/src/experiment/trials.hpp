@@ -65,6 +65,8 @@ class Trials {
   /// The mean loss of the plan.
   double evaluate_plan(Slot slot = {});
   bool has_finite_gradient(const Plan& parts, Slot slot = {}, double share = 1);
+  /// Whether the batch has the line's samples at their places, as far as any rank can tell.
+  bool holds_the_samples_of(const RecoveryLine& line);
   /// Keeps a micro-batch of this pass, with the generators that it began with. Local.
   void keep_as_known();
 

@@ -21,6 +21,8 @@ constexpr double most_credit = 6;
 constexpr double credit_per_step = 0.005;
 // One batch may have a fault of the hardware, then broken samples, then something else.
 constexpr int most_rounds = 3;
+// How far broken samples lie above the others of their batch.
+constexpr double least_contrast = 100;
 constexpr int refusals_that_blame_the_state = 3;
 
 std::vector<double> all_losses(const Trials& trials) {
@@ -48,9 +50,14 @@ const Exclusions& Recovery::record() const { return GuardInternals::record(guard
 void Recovery::tell(const std::string& text) const { run_.tell(text); }
 
 // On another count of ranks the places mean nothing, so the samples are sought again.
-Plan Recovery::plan_on_record(detail::BatchRunner& batch, Ruling& ruling) {
+Plan Recovery::plan_on_record(Trials& trials, Ruling& ruling) {
+  detail::BatchRunner& batch = trials.batch();
   const RecoveryLine* line = record().recovery_at(Kind::samples, guard_.position().batch);
-  const bool is_thinned = line != nullptr && line->rank_count == communicator_.size();
+  bool is_thinned = line != nullptr && line->rank_count == communicator_.size();
+  if (is_thinned && !trials.holds_the_samples_of(*line)) {
+    review_.part_from_record("the batch does not hold the samples that the record drops from it");
+    is_thinned = false;
+  }
   if (is_thinned) {
     ruling.cause = Cause::samples;
     ruling.dropped_samples = std::ssize(line->samples);
@@ -87,7 +94,7 @@ Verdict Recovery::judge(detail::BatchRunner& batch, bool may_probe) {
   review_.begin_batch();
   Ruling ruling{.is_probed = true};
   Trials trials(run_, communicator_, adapter_, batch, experiments_);
-  trials.train(plan_on_record(batch, ruling));
+  trials.train(plan_on_record(trials, ruling));
   std::optional<RecoveryLine> thinning;
   Verdict verdict = check(trials, ruling, true);
   for (int round = 1; verdict.retry; ++round) {
@@ -132,6 +139,7 @@ Diagnosis Recovery::experiment(Trials& trials, const Ruling& ruling, bool may_pr
   if (findings.is_announced && std::ranges::none_of(findings.troubles, is_not_finite)) return {};
 
   const RecoverySummary spent = review_.summary();
+  const auto returns = returns_so_far(record());
   const Diagnosis diagnosis = diagnose(
       trials,
       {.progress = progress_,
@@ -144,11 +152,14 @@ Diagnosis Recovery::experiment(Trials& trials, const Ruling& ruling, bool may_pr
        .asks_only_hardware = review_.follows(),
        .has_own_signal = !guard_.options().recovery.signal.empty(),
        .doubts_a_rank = doubts_a_rank_,
+       .has_returned_for_it = !returns.empty() &&
+                              returns.back()->event.batch == guard_.position().batch &&
+                              returns.back()->cap,
        .is_thinned = ruling.dropped_samples > 0,
        .may_probe = may_probe},
       findings.troubles, guard_.position().batch);
   doubts_a_rank_ = diagnosis.remedy == Remedy::skip && diagnosis.cause == Cause::hardware;
-  if (diagnosis.remedy == Remedy::train_on) {
+  if (diagnosis.remedy == Remedy::train_on || diagnosis.remedy == Remedy::inquire) {
     credit_ = std::max(credit_ - (experiments_ - spent.experiments), 0.0);
     if (diagnosis.cause == Cause::data &&
         trials.mean_over_ranks(trials.own_loss()) > progress_.start()) {
@@ -161,7 +172,7 @@ Diagnosis Recovery::experiment(Trials& trials, const Ruling& ruling, bool may_pr
   return diagnosis;
 }
 
-// Runs the batch without the samples. If that leaves nothing to run, it makes the remedy a skip.
+// Runs the batch without the samples. Where that is not to be, it changes the remedy.
 bool Recovery::drop(Trials& trials, Diagnosis& diagnosis, std::optional<RecoveryLine>& line) {
   const RecoveryLine wanted{.kind = Kind::samples,
                             .batch = guard_.position().batch,
@@ -171,13 +182,23 @@ bool Recovery::drop(Trials& trials, Diagnosis& diagnosis, std::optional<Recovery
   const bool is_local = trials.has_local_gradients();
   Plan plan = thinned_batch(trials.batch(), wanted, communicator_.rank(), !is_local);
   const auto left_empty = std::ssize(trials.ranks_where(plan.empty()));
-  if (left_empty == 0 || (is_local && left_empty < communicator_.size())) {
-    trials.train(std::move(plan));
+  if (left_empty == communicator_.size() || (left_empty > 0 && !is_local)) {
+    diagnosis.remedy = Remedy::skip;
+    diagnosis.reason = "all samples of a rank are broken";
+    return false;
+  }
+  const double with_them = trials.mean_over_ranks(trials.own_loss());
+  trials.train(std::move(plan));
+  const double rest = trials.mean_over_ranks(trials.own_loss());
+  const double of_them = (with_them - (wanted.kept * rest)) / (1 - wanted.kept);
+  if (diagnosis.event.kind == EventKind::non_finite ||
+      !(std::abs(of_them) < least_contrast * std::abs(rest))) {
     line = wanted;
     return true;
   }
-  diagnosis.remedy = Remedy::skip;
-  diagnosis.reason = "all samples of a rank are broken";
+  trials.train(whole_batch(trials.batch()));
+  diagnosis = {Remedy::train_on, Cause::data, diagnosis.event,
+               "the rest of the batch is high too, so this is hard data"};
   return false;
 }
 
@@ -288,6 +309,10 @@ void Recovery::finish() {
         RecoveryLine{.kind = Kind::reached, .batch = batch, .trail = progress_.trail});
   }
   const std::string text = describe(summary());
+  // Giving up has said all that there is to say.
+  const auto turns = record().steering();
+  if (!turns.empty() && turns.back()->cause == Cause::recipe && turns.back()->batch == batch)
+    return;
   if (has_lines && std::exchange(told_summary_, text) != text) tell(text);
 }
 

@@ -37,7 +37,7 @@ class Recovery {
 
  private:
   const Exclusions& record() const;
-  Plan plan_on_record(detail::BatchRunner& batch, Ruling& ruling);
+  Plan plan_on_record(Trials& trials, Ruling& ruling);
   double own_limit(const Trials& trials) const;
   double gross_loss() const;
   Verdict check(Trials& trials, Ruling ruling, bool asks);

@@ -33,8 +33,7 @@ bool StateReview::is_of_the_data(const Event& event) {
                                              std::abs(then.value - then.expected) / 2
                                    : event.batch == then.batch;
   if (!is_alike || event.kind != then.kind) return false;
-  set_cap(record.cap_at(lines.back()->batch - 1),
-          "the same came again under a lower rate, so it is data");
+  set_cap(cap_before_last_return(record), "the same came again under a lower rate, so it is data");
   return true;
 }
 

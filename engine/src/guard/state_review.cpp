@@ -17,8 +17,10 @@ using detail::Part;
 using Kind = RecoveryLine::Kind;
 
 constexpr int most_for_growth = 3;
+constexpr int inquiries_on_new_data = 3;
 constexpr double most_early_growth = 4;
 constexpr std::string_view stalled = "it has stalled";
+constexpr std::string_view no_better = "a lower rate has done no better on the same batches";
 
 StateReview::StateReview(Guard& guard, Communicator& communicator, detail::Adapter& adapter,
                          const RestorePoints& points, const double& experiments)
@@ -45,12 +47,21 @@ void StateReview::begin_batch() {
   if (!point && snapshots.batches().empty() && Progress::is_time_to_look(position.step))
     point = batch_;
   if (!point || *point <= progress_.newest_point()) return;
-  progress_.offer(*point, position.step, record.recovery_at(Kind::go_back, *point) != nullptr);
+  // A run that was well when it stopped needs weights to compare again, and has no others.
+  const bool has_resumed_well =
+      snapshots.slot_at(*point) && !oldest_trusted_slot() && progress_.is_well();
+  using enum Progress::Trust;
+  const bool has_returned = record.recovery_at(Kind::go_back, *point) != nullptr;
+  progress_.offer(*point, position.step,
+                  has_returned       ? with_its_level
+                  : has_resumed_well ? at_once
+                                     : if_earned);
   growth_.note(*point, adapter_.weight_sizes(), snapshots.batches());
 }
 
 void StateReview::forget() {
   inquiry_.reset();
+  worse_on_new_data_ = 0;
   known_.reset();
   has_hard_batch_ = false;
   first_to_move_.clear();
@@ -62,6 +73,13 @@ Trials::Slot StateReview::anchor_slot() const {
 }
 
 Trials::Slot StateReview::oldest_slot() const {
+  const Snapshots& snapshots = points_.snapshots();
+  if (const auto slot = oldest_trusted_slot()) return slot;
+  return snapshots.batches().size() > 1 ? snapshots.slot_at(snapshots.batches().front())
+                                        : std::nullopt;
+}
+
+Trials::Slot StateReview::oldest_trusted_slot() const {
   for (const Progress::Point& point : progress_.trusted()) {
     if (const auto slot = points_.snapshots().slot_at(point.batch)) return slot;
   }
@@ -106,10 +124,18 @@ void StateReview::follow_trail(const Verdict& verdict) {
   if (ends.empty() || ends.back()->batch <= batch_ || !ends.back()->trail.contains(batch_)) return;
   const double then = ends.back()->trail.at(batch_);
   if (!(std::abs(verdict.loss - then) > 1e-4 * std::abs(then))) return;
-  set_cap(record_.exclusions().cap_at(batch_),
-          fmt::format("the loss is {:.6g} where the run on record had {:.6g}, so this is another "
-                      "run, and its state is judged anew",
-                      verdict.loss, then));
+  part_from_record(
+      fmt::format("the loss is {:.6g} where the run on record had {:.6g}", verdict.loss, then));
+}
+
+// A run that parts late has only drifted off, as under kernels that are not deterministic.
+void StateReview::part_from_record(const std::string& why) {
+  constexpr std::int64_t early = 16;
+  const Exclusions& record = record_.exclusions();
+  if (record.covered_until() <= batch_ + 1) return;
+  set_cap(batch_ <= early ? std::nullopt : record.cap_at(batch_),
+          why + ", so this is another run, and all is judged anew");
+  follows_ = !guard_.options().enabled || guard_.options().watch;
 }
 
 void StateReview::keep_batches(const Verdict& verdict, Trials& trials, bool is_hardest) {
@@ -121,9 +147,9 @@ void StateReview::keep_batches(const Verdict& verdict, Trials& trials, bool is_h
     trials.batch().keep(Held::hard, hardest - losses.begin());
     has_hard_batch_ = true;
   }
-  if (!progress_.will_look() || !verdict.events.empty()) return;
+  if ((known_ && !progress_.will_look()) || !verdict.events.empty()) return;
   trials.keep_as_known();
-  known_ = {mean_of(losses.front()), progress_.newest_point()};
+  known_ = {mean_of(losses.front()), progress_.will_look() ? progress_.newest_point() : batch_};
 }
 
 void StateReview::review(Verdict& verdict, Trials* trials) {
@@ -201,11 +227,13 @@ std::optional<Verdict> StateReview::review_the_start(std::int64_t step) {
   if (const auto lines = record.steering();
       !lines.empty() && lines.back()->cause != Cause::recipe) {
     const RecoveryLine& last = *lines.back();
-    const bool is_the_test =
-        last.kind == Kind::go_back && last.event.batch == batch_ && last.note.starts_with(stalled);
+    // An inquiry ends up to 8 batches after its look. The first looks see too few to tell.
+    const bool is_the_test = last.kind == Kind::go_back && last.note.starts_with(stalled) &&
+                             step >= 32 && batch_ <= last.event.batch &&
+                             batch_ + 8 > last.event.batch;
     if (is_the_test &&
         !(progress_.level() < value_sign() * last.event.value - (0.01 * progress_.scale()))) {
-      set_cap(std::nullopt, "a lower rate has done no better on the same batches");
+      set_cap(cap_before_last_return(record), std::string(no_better));
     }
     return std::nullopt;
   }
@@ -231,8 +259,8 @@ std::optional<Verdict> StateReview::go_on_inquiring(std::int64_t step, Trials& t
   using enum Inquiry::Answer;
   Inquiry& inquiry = inquiry_.value();
   const Progress::Point anchor = progress_.trusted().back();
-  Inquiry::Answer answer =
-      inquiry.add(trials.mean_over_ranks(trials.own_loss() - trials.evaluate_plan(anchor_slot())));
+  const double older_loss = trials.mean_over_ranks(trials.evaluate_plan(anchor_slot()));
+  Inquiry::Answer answer = inquiry.add(trials.mean_over_ranks(trials.own_loss()), older_loss);
   if (answer == open) return std::nullopt;
   // The model may have paid with the common batches for a rare kind that none of these was.
   if (const double share = progress_.share_of_hard(step);
@@ -242,20 +270,31 @@ std::optional<Verdict> StateReview::go_on_inquiring(std::int64_t step, Trials& t
     const double gain = std::min(trials.mean_over_ranks(now - then), 0.0);
     if (!inquiry.is_worse_with(gain * share)) answer = well;
   }
+  // Where the data changes, the latest weights are the most at a loss, until they adapt.
+  const Exclusions& record = record_.exclusions();
+  const bool may_be_the_data =
+      answer == worse && !inquiry_is_sudden_ &&
+      (inquiry.mean_then() > progress_.best() + (progress_.scale() / 4) || has_moving_data(record));
+  if (may_be_the_data && ++worse_on_new_data_ < inquiries_on_new_data) answer = doubtful;
   const Damage damage{batch_, anchor, inquiry_is_sudden_};
   // Growth alone is too weak a sign to go on cutting the rate for.
   if (answer == grown &&
-      plan_return(damage, progress_, record_.exclusions()).attempt > most_for_growth)
+      (plan_return(damage, progress_, record).attempt > most_for_growth ||
+       std::ranges::count(record.steering(), no_better, &RecoveryLine::note) > 0)) {
     answer = well;
+  }
   if (answer == worse || answer == grown) {
     const std::string why =
         answer == worse
             ? fmt::format("the weights of batch {} do better on the same {} batches, by {:.3g}",
                           anchor.batch, inquiry.count(), inquiry.mean())
-            : fmt::format("the weights have more than doubled since batch {}, for no gain",
+            : fmt::format("{} while the weights more than doubled since batch {}", stalled,
                           anchor.batch);
     Event event = setback();
-    if (inquiry_is_sudden_) event.value = trials.mean_over_ranks(trials.own_loss());
+    if (answer == worse) {
+      event.expected = inquiry.mean_then();
+      event.value = event.expected + inquiry.mean();
+    }
     const bool is_grave = inquiry.mean() > progress_.scale();
     if (auto back = go_back(damage, event, why, is_grave)) return back;
   }
@@ -267,6 +306,7 @@ std::optional<Verdict> StateReview::go_on_inquiring(std::int64_t step, Trials& t
 
 void StateReview::accept(std::int64_t step) {
   progress_.accept(step);
+  worse_on_new_data_ = 0;
   inquiry_.reset();
   first_to_move_.clear();
   const Exclusions& record = record_.exclusions();

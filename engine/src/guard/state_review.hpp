@@ -26,6 +26,8 @@ class StateReview {
   /// The run goes on from a state that was loaded. Local.
   void forget();
 
+  /// The record was written by a run with other data or another recipe, and no longer holds.
+  void part_from_record(const std::string& why);
   /// After a batch that was applied, and before its step. It may turn the verdict into a return.
   /// `trials` is null where the batch cannot be run again.
   void review(Verdict& verdict, Trials* trials);
@@ -65,6 +67,7 @@ class StateReview {
                                  bool is_grave);
   std::string layer_that_moved_first(std::int64_t since);
   Trials::Slot anchor_slot() const;
+  Trials::Slot oldest_trusted_slot() const;
   void tell(const std::string& text) const;
 
   Guard& guard_;
@@ -79,6 +82,7 @@ class StateReview {
   bool follows_ = false;
   std::optional<Inquiry> inquiry_;
   bool inquiry_is_sudden_ = false;
+  int worse_on_new_data_ = 0;
   std::optional<Known> known_;
   bool has_hard_batch_ = false;
   Growth growth_;

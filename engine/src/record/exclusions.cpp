@@ -96,9 +96,7 @@ void Exclusions::add_recovery(RecoveryLine line) {
     ++rollback_count_;
   } else if (line.kind == cap) {
     // Only a run that has parted from the one on record sets a cap with later lines in force.
-    for (const auto kind : {go_back, cap, finding, reached}) {
-      abandon_from(recoveries_.at(static_cast<std::size_t>(kind)), line.batch + 1);
-    }
+    for (LinesByBatch& lines : recoveries_) abandon_from(lines, line.batch + 1);
   }
   if (line.kind == go_back || line.kind == cap) steering_.push_back(lines_.size());
   recoveries_.at(static_cast<std::size_t>(line.kind)).emplace(line.batch, lines_.size());
@@ -250,7 +248,7 @@ std::optional<double> Exclusions::cap_at(std::int64_t batch) const {
 std::int64_t Exclusions::covered_until() const {
   using enum RecoveryLine::Kind;
   std::int64_t end = 0;
-  // Dropped samples say nothing of the state: a run that has parted from its record keeps them.
+  // A run that was killed may have dropped samples while its state was already in doubt.
   for (const auto kind : {go_back, cap, reached}) {
     const LinesByBatch& lines = recoveries_.at(static_cast<std::size_t>(kind));
     if (!lines.empty()) end = std::max(end, lines.rbegin()->first + (kind == cap ? 1 : 0));

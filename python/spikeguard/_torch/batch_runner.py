@@ -52,6 +52,9 @@ class BatchRunner:
     def size(self, micro_batch: int) -> int:
         return (count_for_select if self._select else count_samples)(self._items[micro_batch])
 
+    def user_selects(self) -> bool:
+        return self._select is not None
+
     def indices(self, micro_batch: int) -> list[int]:
         known = self._guarded.cursor.indices
         return [] if known is None else known.of_item(micro_batch)

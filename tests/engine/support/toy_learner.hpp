@@ -98,6 +98,7 @@ class ToyLearner final : detail::Adapter, detail::Cursor, detail::BatchRunner {
 
   std::size_t micro_batches() override { return 1; }
   std::int64_t size(std::size_t /*micro_batch*/) override { return setup_.rows; }
+  bool user_selects() override { return false; }
   std::vector<std::int64_t> indices(std::size_t /*micro_batch*/) override {
     std::vector<std::int64_t> all;
     for (const Point& point : held_.at(detail::Held::in_hand)) all.push_back(point.index);

@@ -36,6 +36,7 @@ class TorchBatch final : public detail::BatchRunner {
   std::int64_t size(std::size_t micro_batch) override {
     return kind_.count(items_.at(micro_batch).item);
   }
+  bool user_selects() override { return kind_.user_selects; }
   std::vector<std::int64_t> indices(std::size_t micro_batch) override {
     return items_.at(micro_batch).indices;
   }

@@ -39,6 +39,8 @@ class BatchRunner {
   virtual std::size_t micro_batches() = 0;
   /// How many samples one holds; 0 if that cannot be told, or it cannot be taken apart.
   virtual std::int64_t size(std::size_t micro_batch) = 0;
+  /// Whether a function of the user's takes it apart.
+  virtual bool user_selects() = 0;
   /// Their indices in the dataset; empty if the loader cannot tell.
   virtual std::vector<std::int64_t> indices(std::size_t micro_batch) = 0;
   virtual void keep(Held as, std::size_t micro_batch) = 0;

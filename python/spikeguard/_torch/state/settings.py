@@ -44,6 +44,9 @@ class Settings:
             return self._scale_schedule(optimizer, index, value)
         if key in ("max_lr", "min_lr", "base_momentum", "max_momentum"):
             return False
+        # Other switches, such as amsgrad, need another state than the one that was saved.
+        if isinstance(group[key], bool) and key not in ("maximize", "nesterov"):
+            return False
         if place is None:
             _set(group, key, value)
         else:
@@ -90,7 +93,7 @@ class Settings:
 def _is_number(value: object) -> bool:
     if isinstance(value, Tensor):
         return value.numel() == 1
-    return isinstance(value, Real) and not isinstance(value, bool)
+    return isinstance(value, Real)
 
 
 def _numbers_in(value: Any) -> list[int | None]:
@@ -108,6 +111,8 @@ def _with_inner(scheduler: Any) -> Iterator[Any]:
 def _set(holder: Any, key: object, value: float) -> None:
     if isinstance(holder[key], Tensor):
         holder[key].fill_(value)
+    elif isinstance(holder[key], bool):
+        holder[key] = bool(value)
     else:
         is_whole = type(holder[key]) is int and value.is_integer()
         holder[key] = int(value) if is_whole else value
