@@ -24,7 +24,7 @@ import spikeguard
 def train_plainly(job: Job, clip_to: float | None) -> None:
     for batch in job.batches:
         job.optimizer.zero_grad()
-        job.loss_of(batch).mean().backward()  # type: ignore[no-untyped-call]
+        job.loss_of(batch).mean().backward()
         weights = job.model.parameters()
         if clip_to is None or torch.nn.utils.clip_grad_norm_(weights, clip_to).isfinite():
             job.optimizer.step()

@@ -212,7 +212,7 @@ BOOST_FIXTURE_TEST_CASE(other_damage_is_an_error_that_names_the_line, OnDisk) {
   check_refused(two + "{\"a\":" + std::string(100'000, '[') + "\n", "nested more than");
   check_refused(two + R"({"type":"header","version":1,"seed":8})", "line 3: seed is 8");
   check_refused(std::string(4096, '\0'), "4096 bytes hold no header");
-  check_refused(R"({"type":"header","version":3})", "upgrade spikeguard");
+  check_refused(R"({"type":"header","version":4})", "upgrade spikeguard");
   check_refused(skip_text(3) + "\n", R"(begins with the line {"type":"header","version":1})");
   check_refused(as_utf16(two, true).substr(2), "not saved as UTF-8");
   for (const char* foreign : {"[3, 4]", "hello", R"({"loss": 2.5)"}) {

@@ -79,7 +79,7 @@ BOOST_AUTO_TEST_CASE(a_bad_line_is_refused_by_field) {
   for (const auto& bad : std::initializer_list<std::pair<std::string_view, std::string_view>>{
            {R"([9])", "expected a JSON object"},
            {R"({"batch":9})", "type is missing"},
-           {R"({"type":"keep","batch":9})", "must be skip, exclude, include or rollback"},
+           {R"({"type":"keep","batch":9})", "must be one of skip, exclude, include, rollback"},
            {R"({"type":"skip"})", "batch is missing"},
            {R"({"type":"skip","batch":-1})", "batch is -1"},
            {R"({"type":"skip","batch":1.5})", "batch is 1.5"},

@@ -110,7 +110,7 @@ class BatchRunner:
         if guarded.communicator.size > 1 and not guarded.gradients.has("local"):
             # A rank whose function has failed would never come to the wrapper's collectives.
             guarded.run.meet()
-        (guarded.scaler.scaler.scale(loss) if guarded.scaler else loss).backward()  # type: ignore[no-untyped-call]
+        (guarded.scaler.scaler.scale(loss) if guarded.scaler else loss).backward()
 
     def _forward(self, part: Part) -> Tensor:
         held, micro_batch, places, _ = part
@@ -144,7 +144,7 @@ class BatchRunner:
     def _unsynced(self) -> AbstractContextManager[object]:
         stack = ExitStack()
         for each in self._replicas:
-            stack.enter_context(each.no_sync())  # type: ignore[no-untyped-call]
+            stack.enter_context(each.no_sync())
         return stack
 
     @contextmanager
