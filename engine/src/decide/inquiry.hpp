@@ -21,6 +21,8 @@ class Inquiry {
   Answer add(double now, double then);
   /// Whether they are still worse with this added to the mean, for data that the batches lacked.
   bool is_worse_with(double difference) const { return mean() + difference >= margin_; }
+  /// The same question, for other older weights.
+  Inquiry anew() const { return Inquiry(margin_, least_gain_); }
   bool has_grown() const { return least_gain_ > 0; }
   /// Of the differences, and of the losses under the older weights.
   double mean() const;

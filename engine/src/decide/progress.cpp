@@ -5,7 +5,7 @@
 #include <cmath>
 #include <utility>
 
-#include "decide/saved_numbers.hpp"
+#include "detector/saved_fields.hpp"
 
 namespace spikeguard {
 namespace {
@@ -182,7 +182,7 @@ Json Progress::save() const {
              {"newest_point", newest_point_},
              {"will_look", will_look_},
              {"accepts_next", accepts_next_},
-             {"window", json_numbers(window_)},
+             {"window", saved_numbers(window_)},
              {"start", json_number(start_)},
              {"level", json_number(level_)},
              {"best", json_number(best_)},
@@ -213,7 +213,7 @@ void Progress::load(const Fields& state) {
   will_look_ = state.boolean("will_look");
   if (will_look_ && trusted_.empty()) state.refuse("trusted", "a list of at least one");
   accepts_next_ = state.boolean("accepts_next");
-  window_ = saved_numbers(state, "window");
+  window_ = read_saved_numbers(state, "window", HUGE_VAL);
   start_ = state.number("start");
   level_ = state.number("level");
   best_ = state.number("best");

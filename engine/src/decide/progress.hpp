@@ -58,6 +58,10 @@ class Progress {
   bool is_stale(std::int64_t step) const;
   /// The state is sound: the newest point is trusted, and the present level is the one to beat.
   void accept(std::int64_t step);
+  /// The points after this one have turned out worse than it.
+  void distrust_after(std::int64_t batch) {
+    std::erase_if(trusted_, [&](const Point& point) { return point.batch > batch; });
+  }
   /// An inquiry has left doubts, or hard data needs time to be taken in. The anchor stays, and the
   /// next inquiry waits.
   void put_off(std::int64_t step) {

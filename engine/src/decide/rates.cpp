@@ -1,8 +1,9 @@
 #include "decide/rates.hpp"
 
 #include <algorithm>
+#include <cmath>
 
-#include "decide/saved_numbers.hpp"
+#include "detector/saved_fields.hpp"
 
 namespace spikeguard {
 
@@ -34,19 +35,19 @@ bool Rates::was_held(std::int64_t step) const {
 }
 
 Json Rates::save() const {
-  return {{"recent", json_numbers(recent_)},
+  return {{"recent", saved_numbers(recent_)},
           {"peak", json_number(peak_)},
           {"last", json_number(last_)},
-          {"earlier_steps", json_numbers(earlier_steps_)},
-          {"earlier_rates", json_numbers(earlier_rates_)}};
+          {"earlier_steps", saved_numbers(earlier_steps_)},
+          {"earlier_rates", saved_numbers(earlier_rates_)}};
 }
 
 void Rates::load(const Fields& state) {
-  recent_ = saved_numbers(state, "recent");
+  recent_ = read_saved_numbers(state, "recent", HUGE_VAL);
   peak_ = state.number("peak");
   last_ = state.number("last");
-  earlier_steps_ = saved_numbers(state, "earlier_steps");
-  earlier_rates_ = saved_numbers(state, "earlier_rates");
+  earlier_steps_ = read_saved_numbers(state, "earlier_steps", HUGE_VAL);
+  earlier_rates_ = read_saved_numbers(state, "earlier_rates", HUGE_VAL);
   if (earlier_rates_.size() != earlier_steps_.size()) {
     state.refuse("earlier_rates", "one for each of earlier_steps");
   }

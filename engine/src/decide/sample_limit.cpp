@@ -5,7 +5,7 @@
 #include <functional>
 #include <limits>
 
-#include "decide/saved_numbers.hpp"
+#include "detector/saved_fields.hpp"
 
 namespace spikeguard {
 namespace {
@@ -56,10 +56,10 @@ void SampleLimit::learn(std::span<const double> losses) {
   }
 }
 
-Json SampleLimit::save() const { return {{"largest", json_numbers(largest_)}, {"count", count_}}; }
+Json SampleLimit::save() const { return {{"largest", saved_numbers(largest_)}, {"count", count_}}; }
 
 void SampleLimit::load(const Fields& state) {
-  largest_ = saved_numbers(state, "largest");
+  largest_ = read_saved_numbers(state, "largest", HUGE_VAL);
   count_ = state.integer("count");
   if (largest_.size() > kept) state.refuse("largest", "a shorter list");
 }

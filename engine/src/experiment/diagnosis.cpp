@@ -241,7 +241,7 @@ std::optional<Diagnosis> Diagnoser::if_the_known_batch_fails(const SampleTest& t
   std::vector<int> failing;
   if (means_.known) failing = trials_.ranks_where(test({.held = Held::known}, 1) == true);
   if (failing.empty()) return std::nullopt;
-  if (auto fault = lasting_fault(0)) return *fault;
+  if (auto fault = lasting_fault(0)) return fault;
   if (std::ssize(failing) < trials_.ranks()) {
     blame(std::move(failing));
     return answer(

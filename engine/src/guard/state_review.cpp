@@ -262,6 +262,12 @@ std::optional<Verdict> StateReview::go_on_inquiring(std::int64_t step, Trials& t
   const double older_loss = trials.mean_over_ranks(trials.evaluate_plan(anchor_slot()));
   Inquiry::Answer answer = inquiry.add(trials.mean_over_ranks(trials.own_loss()), older_loss);
   if (answer == open) return std::nullopt;
+  const bool anchor_is_poor = inquiry.mean_then() > progress_.best() + (progress_.scale() / 8);
+  if (anchor_is_poor && !has_moving_data(record_.exclusions()) &&
+      finds_a_better_anchor(trials, older_loss)) {
+    inquiry_ = inquiry.anew();
+    return std::nullopt;
+  }
   // The model may have paid with the common batches for a rare kind that none of these was.
   if (const double share = progress_.share_of_hard(step);
       answer == worse && has_hard_batch_ && share > 0) {
@@ -302,6 +308,22 @@ std::optional<Verdict> StateReview::go_on_inquiring(std::int64_t step, Trials& t
   if (inquiry_is_sudden_) return std::nullopt;
   answer == doubtful ? progress_.put_off(step) : accept(step);
   return std::nullopt;
+}
+
+// Where even the anchor does badly on today's data, either that has changed, or the level lagged
+// and the anchor holds the damage already.
+bool StateReview::finds_a_better_anchor(Trials& trials, double loss_of_anchor) {
+  const std::vector<Progress::Point> points = progress_.trusted();
+  for (auto point = points.rbegin() + 1; point != points.rend(); ++point) {
+    const auto slot = points_.snapshots().slot_at(point->batch);
+    if (!slot) continue;
+    if (trials.mean_over_ranks(trials.evaluate_plan(slot)) <
+        loss_of_anchor - (progress_.scale() / 10)) {
+      progress_.distrust_after(point->batch);
+      return true;
+    }
+  }
+  return false;
 }
 
 void StateReview::accept(std::int64_t step) {

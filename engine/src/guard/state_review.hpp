@@ -59,6 +59,7 @@ class StateReview {
   std::optional<Verdict> go_on_inquiring(std::int64_t step, Trials& trials);
   double growth_since(const Progress::Point& point);
   std::optional<Verdict> review_the_start(std::int64_t step);
+  bool finds_a_better_anchor(Trials& trials, double loss_of_anchor);
   bool is_of_the_data(const Event& event);
   void accept(std::int64_t step);
   void set_cap(std::optional<double> cap, const std::string& why);
