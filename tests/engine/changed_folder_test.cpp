@@ -70,10 +70,10 @@ BOOST_AUTO_TEST_CASE(a_relative_folder_stays_the_same_when_the_working_folder_ch
     fs::current_path(folder / "other/place");
     job.broken = {2, 7};
     job.train_to(10);
-    GuardInternals::files(*job.guard).replace(fs::path(name) / "mine", "text");
+    GuardInternals::record(*job.guard).files().replace(fs::path(name) / "mine", "text");
     LiveRun::check_is_whole(run);
     BOOST_TEST(get_file(run / "mine") == "text");
-    BOOST_TEST(fs::equivalent(GuardInternals::folder(*job.guard), run));
+    BOOST_TEST(fs::equivalent(GuardInternals::record(*job.guard).folder(), run));
     BOOST_TEST(fs::is_empty(folder / "other/place"));
   }
 }
@@ -154,7 +154,7 @@ BOOST_FIXTURE_TEST_CASE(the_record_is_secured_on_request_on_leaving_and_at_the_e
   const std::string whole = get_file(record);
   // The same size and the same file, so only its content tells.
   put_file(record, replaced(whole, "skip", "skio"));
-  GuardInternals::secure_record(*job->guard);
+  GuardInternals::record(*job->guard).secure();
   BOOST_TEST(get_file(record) == whole);
   fs::remove(record);
   job->guard->leave();
@@ -168,8 +168,8 @@ BOOST_FIXTURE_TEST_CASE(the_record_is_secured_on_request_on_leaving_and_at_the_e
 BOOST_FIXTURE_TEST_CASE(a_record_that_cannot_be_repaired_is_an_error_but_not_on_leaving, LiveRun) {
   fs::remove(record);
   fs::create_directory(record);
-  BOOST_TEST(
-      throws_saying<Error>("Is a directory", [&] { GuardInternals::secure_record(*job->guard); }));
+  BOOST_TEST(throws_saying<Error>("Is a directory",
+                                  [&] { GuardInternals::record(*job->guard).secure(); }));
   job->guard->leave();
   BOOST_TEST(job->says("could not be checked at the end"));
 }
@@ -202,7 +202,7 @@ BOOST_FIXTURE_TEST_CASE(a_record_saved_from_a_stale_buffer_keeps_both_sides, Liv
   const std::string buffer = get_file(record) + "{\"type\":\"exclude\",\"first\":40,\"last\":50}\n";
   job->train_to(10);
   put_file(record, buffer);
-  GuardInternals::secure_record(*job->guard);
+  GuardInternals::record(*job->guard).secure();
   BOOST_TEST(batches_on_record(run) == "2 40 7");
   BOOST_TEST(get_file(record).starts_with(buffer));
   BOOST_TEST(!fs::exists(run / "earlier"));

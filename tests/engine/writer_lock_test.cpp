@@ -59,7 +59,7 @@ BOOST_FIXTURE_TEST_CASE(a_lock_file_that_a_killed_run_left_keeps_nobody_out, Loc
 BOOST_FIXTURE_TEST_CASE(a_deleted_lock_file_is_made_again, LockedFolder) {
   const LoggedJob job(folder.path());
   fs::remove(lock);
-  GuardInternals::secure_record(*job.guard);
+  GuardInternals::record(*job.guard).secure();
   BOOST_TEST(throws_saying<InputError>("is locked", [&] { WriterLock(record, real_files()); }));
 }
 
@@ -104,7 +104,7 @@ BOOST_FIXTURE_TEST_CASE(where_locks_are_mandatory_no_locked_file_is_read, Locked
   job.train_to(2);
   fs::remove(record);
   job.train_to(4);
-  GuardInternals::secure_record(*job.guard);
+  GuardInternals::record(*job.guard).secure();
   BOOST_TEST(smb.read(record) == get_file(record));
   BOOST_TEST(batches_on_record(folder.path()) == "1 3");
   BOOST_TEST(keeps_writers_out());
@@ -130,7 +130,7 @@ BOOST_FIXTURE_TEST_CASE(a_run_that_another_host_took_over_writes_no_more, Locked
     next.train_to(2);
     if (notices_at_a_skip) old->broken = {5};
     BOOST_TEST(throws_saying<Error>("another run has taken over", [&] { old->train_to(7); }));
-    BOOST_CHECK_THROW(GuardInternals::secure_record(*old->guard), TakenOver);
+    BOOST_CHECK_THROW(GuardInternals::record(*old->guard).secure(), TakenOver);
     old.reset();
     BOOST_TEST(logged_batches(folder / "metrics.csv") == "0 1");
     BOOST_TEST(batches_on_record(folder.path()).empty());

@@ -42,7 +42,8 @@ GuardOptions without_recovery(GuardOptions options) {
 void require_no_recovery(const Exclusions& exclusions) {
   const auto has_cap = [](const RecoveryLine* line) { return line->cap.has_value(); };
   if (exclusions.recoveries(RecoveryLine::Kind::samples).empty() &&
-      std::ranges::none_of(exclusions.recoveries(RecoveryLine::Kind::go_back), has_cap)) {
+      std::ranges::none_of(exclusions.recoveries(RecoveryLine::Kind::go_back), has_cap) &&
+      std::ranges::none_of(exclusions.recoveries(RecoveryLine::Kind::cap), has_cap)) {
     return;
   }
   throw InputError(
@@ -117,7 +118,7 @@ class Guard::Impl final : public Job {
  private:
   std::span<RankDetectors> detectors() override { return {&own, 1}; }
   History history() const override { return {exclusions(), restore_points}; }
-  bool only_watches() const override { return options.watch || !options.enabled; }
+  bool only_watches() const override { return !detail::may_intervene(options); }
   std::optional<std::string> prepare_gradients(Verdict& verdict) override {
     if (only_watches()) return std::nullopt;
     return gradients_->prepare(verdict, own, exchange.sums());
@@ -433,26 +434,6 @@ void GuardInternals::doubt_weights(Guard& guard) { guard.impl_->doubts_weights =
 void GuardInternals::forget_batch(Guard& guard) {
   guard.impl_->own.forget();
   guard.impl_->sequence.forget_retry();
-}
-
-Files& GuardInternals::files(Guard& guard) { return guard.impl_->shared_record().files(); }
-
-std::filesystem::path GuardInternals::folder(Guard& guard) {
-  return guard.impl_->shared_record().folder();
-}
-
-bool GuardInternals::folder_is_deleted(Guard& guard) {
-  return guard.impl_->shared_record().folder_is_deleted();
-}
-
-void GuardInternals::secure_record(Guard& guard) { guard.impl_->shared_record().secure(); }
-
-std::int64_t GuardInternals::end_of_exclusion(const Guard& guard) {
-  return guard.impl_->exclusions().trained_from(guard.position().batch) - 1;
-}
-
-const SkipLine* GuardInternals::skip_on_record(const Guard& guard, std::int64_t batch) {
-  return guard.impl_->exclusions().skip_at(batch);
 }
 
 }  // namespace spikeguard

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -32,20 +31,6 @@ struct GuardInternals {
   static void doubt_weights(Guard& guard);
   /// Drops what was observed of a batch that will get no verdict.
   static void forget_batch(Guard& guard);
-
-  /// Through these, a path that is built from the option `directory` leads into the run's folder,
-  /// also after that was renamed or the working folder has changed.
-  static Files& files(Guard& guard);
-  /// The folder's absolute path now. Empty on other ranks than 0, and without a directory.
-  static std::filesystem::path folder(Guard& guard);
-  static bool folder_is_deleted(Guard& guard);
-  /// Local. Checks that this run has the lock and that the excluded-batches file is whole, and
-  /// repairs both. Throws Error if it cannot.
-  static void secure_record(Guard& guard);
-  /// The last batch of the excluded range around the guard's batch, which must be excluded.
-  static std::int64_t end_of_exclusion(const Guard& guard);
-  /// The line on record that skips this batch, or null.
-  static const SkipLine* skip_on_record(const Guard& guard, std::int64_t batch);
 };
 
 }  // namespace spikeguard

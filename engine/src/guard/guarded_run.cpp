@@ -99,8 +99,7 @@ Verdict GuardedRun::State::judge(GuardedRun& run, const std::function<Verdict()>
 void GuardedRun::follow_rates(Verdict& verdict) const {
   const State& run = *state_;
   if (!run.recovery || !verdict.applied) return;
-  verdict.lr_scale = GuardInternals::record(run.guard).exclusions().lr_scale(verdict.batch) *
-                     run.recovery->lr_scale(verdict.batch);
+  verdict.lr_scale = run.record().lr_scale(verdict.batch) * run.recovery->lr_scale(verdict.batch);
 }
 
 Verdict GuardedRun::State::run_and_check(GuardedRun& run, const Pass& pass, bool may_retry,
@@ -309,7 +308,9 @@ void GuardedRun::log(std::string name, double value) { state_->log.add(std::move
 
 void GuardedRun::sync_log() { state_->log.sync(); }
 
-std::filesystem::path GuardedRun::folder() const { return GuardInternals::folder(guard()); }
+std::filesystem::path GuardedRun::folder() const {
+  return GuardInternals::record(guard()).folder();
+}
 
 void GuardedRun::tell(std::string_view text) const {
   report(state_->communicator, guard().options(), text);

@@ -302,9 +302,8 @@ void Recovery::finish() {
     return std::holds_alternative<RecoveryLine>(line);
   };
   const bool has_lines = std::ranges::any_of(record().lines(), is_of_recovery);
-  const GuardOptions& options = guard_.options();
-  if ((has_lines || has_resumed_) && batch > record().covered_until() && options.enabled &&
-      !options.watch) {
+  if ((has_lines || has_resumed_) && batch > record().covered_until() &&
+      detail::may_intervene(guard_.options())) {
     GuardInternals::record(guard_).append_unheard(
         RecoveryLine{.kind = Kind::reached, .batch = batch, .trail = progress_.trail});
   }

@@ -134,7 +134,7 @@ Verdict GuardedRun::pass_over() {
 void GuardedRun::State::refuse_endless_range() const {
   if (passed_in_a_row < (settings.counts_steps ? 0 : patience_with_a_range)) return;
   const std::int64_t batch = guard.position().batch;
-  const std::int64_t last = GuardInternals::end_of_exclusion(guard);
+  const std::int64_t last = record().trained_from(batch) - 1;
   if (last - batch < endless_range) return;
   throw InputError(
       fmt::format("batches {0}-{1} are excluded, and the run would draw every one of them before "

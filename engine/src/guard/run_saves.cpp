@@ -64,7 +64,7 @@ void GuardedRun::save_evidence(std::int64_t batch, int rank, std::string_view by
   const std::vector<std::string> gathered = state_->communicator.gather(bytes);
   on_rank_zero(state_->communicator, [&] {
     const auto file = write_evidence(guard().options().directory, batch, gathered[rank], keep,
-                                     GuardInternals::files(guard()));
+                                     GuardInternals::record(guard()).files());
     tell("the evidence is in " + printable(file.string()));
     return std::string();
   });
@@ -98,7 +98,7 @@ std::optional<std::string> GuardedRun::non_finite_state() {
 void GuardedRun::require_finite_state() {
   State& run = *state_;
   std::optional<std::string> own_fault = non_finite_state();
-  if (own_fault && run.batch_is_open && run.may_intervene() &&
+  if (own_fault && run.batch_is_open && may_intervene(run.guard.options()) &&
       !run.scan.first_fault(Scanned::remembered)) {
     run.adapter.restore_buffers();
     own_fault = non_finite_state();
@@ -110,7 +110,7 @@ void GuardedRun::require_finite_state() {
 }
 
 void GuardedRun::State::raise_for_state(const std::string& fault) const {
-  if (!may_intervene()) return;
+  if (!may_intervene(guard.options())) return;
   const Position& position = guard.position();
   throw TrainingSpikeException(
       {.batch = std::max<std::int64_t>(position.batch - 1, 0),

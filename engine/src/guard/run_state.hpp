@@ -24,7 +24,8 @@ struct GuardedRun::State {
         owned_guard(GuardInternals::make(communicator, std::move(options), real_files())),
         guard(*owned_guard),
         scan([this](Scanned scanned) { return adapter.non_finite_tensors(scanned); }),
-        points(guard, communicator, adapter.state(), scan, settings, GuardInternals::files(guard)),
+        points(guard, communicator, adapter.state(), scan, settings,
+               GuardInternals::record(guard).files()),
         log(guard, communicator, settings.tensorboard, settings.log_ranks) {
     // By the time of a check, the batch's own forward pass may have spoilt the live buffers.
     GuardInternals::scan_state_with(guard,
@@ -51,8 +52,7 @@ struct GuardedRun::State {
   void note_loaded_state();
   void settle_exemptions();
   void raise_for_state(const std::string& fault) const;
-  // Whether state that is not finite may end the run.
-  bool may_intervene() const { return guard.options().enabled && !guard.options().watch; }
+  const Exclusions& record() const { return GuardInternals::record(guard).exclusions(); }
 
   Communicator& communicator;
   Adapter& adapter;

@@ -40,7 +40,7 @@ void StateReview::begin_batch() {
   const Position& position = guard_.position();
   const Exclusions& record = record_.exclusions();
   batch_ = position.batch;
-  follows_ = batch_ < record.covered_until() || !guard_.options().enabled || guard_.options().watch;
+  follows_ = batch_ < record.covered_until() || !detail::may_intervene(guard_.options());
   const Snapshots& snapshots = points_.snapshots();
   std::optional<std::int64_t> point = snapshots.fresh_batch();
   // With no room in memory, the looks go on, and a return goes to a checkpoint.
@@ -135,7 +135,7 @@ void StateReview::part_from_record(const std::string& why) {
   if (record.covered_until() <= batch_ + 1) return;
   set_cap(batch_ <= early ? std::nullopt : record.cap_at(batch_),
           why + ", so this is another run, and all is judged anew");
-  follows_ = !guard_.options().enabled || guard_.options().watch;
+  follows_ = !detail::may_intervene(guard_.options());
 }
 
 void StateReview::keep_batches(const Verdict& verdict, Trials& trials, bool is_hardest) {
@@ -153,7 +153,7 @@ void StateReview::keep_batches(const Verdict& verdict, Trials& trials, bool is_h
 }
 
 void StateReview::review(Verdict& verdict, Trials* trials) {
-  if (!guard_.options().enabled || guard_.options().watch) return;
+  if (!detail::may_intervene(guard_.options())) return;
   if (GuardInternals::findings(guard_).is_announced) {
     progress_.start_again();
     forget();

@@ -34,7 +34,7 @@ bool is_options_file(const std::filesystem::path& file) {
 }  // namespace
 
 BatchLog::BatchLog(Guard& guard, Communicator& communicator, bool tensorboard, bool per_rank)
-    : BatchLog(guard, communicator, tensorboard, per_rank, GuardInternals::files(guard)) {}
+    : BatchLog(guard, communicator, tensorboard, per_rank, GuardInternals::record(guard).files()) {}
 
 BatchLog::BatchLog(Guard& guard, Communicator& communicator, bool tensorboard, bool per_rank,
                    Files& files)
@@ -51,7 +51,7 @@ BatchLog::~BatchLog() {
   try {
     try {
       // Whoever cleared up after the last batch does not want the folder back.
-      if (GuardInternals::folder_is_deleted(guard_)) return;
+      if (GuardInternals::record(guard_).folder_is_deleted()) return;
       write_waiting();
       if (is_open_) log_->repair();
     } catch (const Error& error) {
@@ -70,7 +70,7 @@ void BatchLog::start() {
     const GuardOptions& options = guard_.options();
     const std::filesystem::path file = directory_ / "options.json";
     const std::string text = options_file_text(options);
-    const std::filesystem::path place = GuardInternals::folder(guard_) / file.filename();
+    const std::filesystem::path place = GuardInternals::record(guard_).folder() / file.filename();
     if (is_regular_file(place) && files_.read(file) != text) {
       if (!is_options_file(place)) {
         detail::report(communicator_, options,
@@ -110,8 +110,9 @@ void BatchLog::begin_row(const Verdict& verdict, double own_weight) {
     begin_at(verdict.batch);
     row_ = {.batch = verdict.batch, .events = events_in_short(verdict)};
     // The row of the skip itself was cut off by a resume, or a kill came before it.
-    const SkipLine* skip =
-        verdict.excluded ? GuardInternals::skip_on_record(guard_, verdict.batch) : nullptr;
+    const SkipLine* skip = verdict.excluded
+                               ? GuardInternals::record(guard_).exclusions().skip_at(verdict.batch)
+                               : nullptr;
     if (skip != nullptr) row_->events = excluded_in_short(skip->event);
     if (verdict.applied) row_->step = guard_.position().step;
     auto& values = row_->values;
@@ -208,14 +209,14 @@ void BatchLog::begin_at(std::int64_t batch) {
 
 void BatchLog::open_at(std::int64_t batch) {
   // Ours is never left empty, but one that the user's program has not flushed yet is.
-  const std::filesystem::path file = GuardInternals::folder(guard_) / metrics_file_name;
+  const std::filesystem::path file = GuardInternals::record(guard_).folder() / metrics_file_name;
   std::error_code missing;
   if (!owns_metrics_file_ && file_size(file, missing) == 0) {
     throw Error(fmt::format("{} is empty, so another program may be writing it; if not, delete it",
                             printable(file.string())));
   }
   owns_metrics_file_ = true;
-  const LogOwner owner{.claim_folder = [this] { GuardInternals::secure_record(guard_); },
+  const LogOwner owner{.claim_folder = [this] { GuardInternals::record(guard_).secure(); },
                        .tell = [this](std::string_view text) { tell(text); }};
   if (keeps_earlier_rows_) {
     owner.claim_folder();

@@ -98,7 +98,7 @@ std::optional<std::string> RestorePoints::save_checkpoint(const Place& place) {
     return fault;
   }
   detail::on_rank_zero(communicator_, [&] {
-    GuardInternals::secure_record(guard_);
+    GuardInternals::record(guard_).secure();
     return std::string();
   });
   Json state = parse_state(place.guard_state);

@@ -69,8 +69,7 @@ Snapshots::Snapshots(Guard& guard, Communicator& communicator, detail::TrainingS
       state_(state),
       scan_(scan),
       every_(settings.snapshot_every),
-      follows_progress_(guard.options().recover && guard.options().enabled &&
-                        !guard.options().watch),
+      follows_progress_(guard.options().recover && detail::may_intervene(guard.options())),
       limit_(settings.snapshot_memory),
       available_(std::move(available)) {
   if (!are_on()) return;

@@ -260,6 +260,8 @@ class GuardedRun {
 /// What `save_evidence` stored in a run's folder. Throws InputError if there is none of that batch.
 std::string read_evidence(const std::filesystem::path& directory, std::int64_t batch);
 
+/// Whether the guard may change anything, and does not only watch.
+inline bool may_intervene(const GuardOptions& options) { return options.enabled && !options.watch; }
 /// Whether any signal or policy names `rollback`.
 bool asks_for_rollback(const GuardOptions& options);
 /// The first event with the verdict's action. There must be one.
