@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Literal, TypedDict
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from . import _engine
 from ._errors import InputError
-from ._verdict import Action
+from ._verdict import Action, Event
 
 PathLike = str | os.PathLike[str]
 
@@ -84,6 +84,12 @@ class RunOptions(Options, total=False):
     recover: bool
     recovery: RecoveryOptions
     tensorboard: bool
+    on_event: Callable[[Event], object] | None
+
+
+class TrainerOptions(RunOptions, total=False):
+    snapshot_every: int
+    snapshot_memory: int | None
 
 
 def to_json(options: Mapping[str, object]) -> str:
@@ -101,6 +107,9 @@ def engine_options(options: Mapping[str, object]) -> _engine.GuardOptions:
     """Checks `RunOptions` on this rank."""
     rest = dict(options)
     rest.pop("tensorboard", None)
+    on_event = rest.pop("on_event", None)
+    if on_event is not None and not callable(on_event):
+        raise InputError(f"on_event is {on_event!r}, but must be a function")
     paths = [_pop_path(rest, name) for name in ("directory", "excluded")]
     run = {name: rest.pop(name) for name in ("data_order", "enabled") if name in rest}
     return _engine.run_options(*split_config(rest), to_json(run), *paths)

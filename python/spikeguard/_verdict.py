@@ -25,6 +25,7 @@ class Event:
 
     kind: EventKind
     signal: str
+    """Empty for a batch that the program has dropped itself."""
     action: Action
     batch: int
     since_batch: int
@@ -46,6 +47,10 @@ class Event:
     remedy: str
     """What to do next; empty where nothing is needed."""
     message: str
+    cause: Cause | None = None
+    """Under `recover`, where the trouble came from."""
+    dropped_samples: int = 0
+    """Above 0, the action applies to so many samples and not to their batch."""
 
     def __str__(self) -> str:
         return self.message
@@ -55,7 +60,8 @@ class Event:
 class Rollback:
     """A return to the checkpoint at `to_batch`, which excludes the batches `first` to `last`.
 
-    A return under `recover` excludes nothing, and `last` is then below `first`.
+    A return under `recover` that reads the data again excludes nothing, and `last` is then below
+    `first`.
     """
 
     to_batch: int
@@ -92,6 +98,14 @@ class Verdict:
     """Under `recover`, where a trouble in this batch came from."""
     dropped_samples: int = 0
     """How many broken samples were left out of it, on all ranks together."""
+
+
+def waiting_verdict(batch: int) -> Verdict:
+    """For a micro-batch after which more are accumulated."""
+    nan = float("nan")
+    return Verdict(
+        batch, False, "observe", [], nan, nan, 1, False, False, None, None, "accumulating"
+    )
 
 
 def verdict_from(fields: dict[str, Any]) -> Verdict:

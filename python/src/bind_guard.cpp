@@ -134,6 +134,10 @@ class PythonAdapter final : public detail::Adapter {
   void restore_generators(detail::Moment moment) override {
     target_.attr("restore_generators")(static_cast<int>(moment));
   }
+  bool may_have_drawn_data() override {
+    return nb::cast<bool>(
+        target_.attr("may_have_drawn_data")(static_cast<int>(detail::Moment::batch_drawn)));
+  }
   std::vector<detail::NonFiniteTensor> non_finite_tensors(detail::Scanned scanned) override {
     const bool remembered = scanned == detail::Scanned::remembered;
     const bool only_buffers = scanned == detail::Scanned::buffers;
@@ -167,6 +171,7 @@ class PythonAdapter final : public detail::Adapter {
     };
     target_.attr("step")(lr_scale, evaluate ? nb::cpp_function(call) : nb::none());
   }
+  void step_schedulers() override { target_.attr("step_schedulers")(); }
   // The other ranks may be inside the backward pass of DDP, so an error keeps its own type and is
   // told when the guard is closed.
   std::optional<std::string> failure_text(const std::exception& /*error*/) override { return {}; }
@@ -179,18 +184,19 @@ class PythonAdapter final : public detail::Adapter {
 
 class PythonCursor final : public detail::Cursor {
  public:
-  PythonCursor(nb::handle follow, nb::handle draw) : follow_(follow), draw_(draw) {}
+  explicit PythonCursor(nb::handle target) : target_(target) {}
 
-  void follow() override { follow_(); }
+  void follow() override { target_.attr("follow")(); }
   Drawn draw() override {
-    const auto drawn = nb::cast<std::string>(draw_());
+    const auto drawn = nb::cast<std::string>(target_.attr("draw")());
     if (drawn == "batch") return Drawn::batch;
     return drawn == "surplus" ? Drawn::surplus : Drawn::nothing;
   }
+  void left_out() override { target_.attr("left_out")(); }
+  bool can_go_back() override { return nb::cast<bool>(target_.attr("can_go_back")); }
 
  private:
-  nb::handle follow_;
-  nb::handle draw_;
+  nb::handle target_;
 };
 
 class PythonBatch final : public detail::BatchRunner {
@@ -260,17 +266,42 @@ detail::RunSettings settings_from(nb::handle saving, CheckpointStore* store, boo
           .tensorboard = tensorboard};
 }
 
+// The function stays with the adapter, where Python can collect a cycle through it.
+GuardOptions with_on_event(GuardOptions options, nb::handle adapter) {
+  if (adapter.attr("on_event").is_none()) return options;
+  options.on_event = [adapter](const Event& event) {
+    try {
+      adapter.attr("announce")(event_fields(event));
+    } catch (const nb::python_error& error) {
+      // Ctrl-C is no error of the function's, and takes effect once the verdict is carried out.
+      if (error.matches(PyExc_KeyboardInterrupt)) return PyErr_SetInterrupt();
+      throw Error(nb::cast<std::string>(error.type().attr("__name__")) + ": " +
+                  nb::str(error.value()).c_str());
+    }
+  };
+  return options;
+}
+
 struct PythonRun : Backends, detail::GuardedRun {
   PythonRun(nb::object given_communicator, nb::handle given_adapter, const GuardOptions& options,
             nb::handle saving, nb::handle given_store, bool tensorboard)
       : Backends(std::move(given_communicator), given_adapter, given_store),
-        GuardedRun(*communicator, adapter, options,
+        GuardedRun(*communicator, adapter, with_on_event(options, given_adapter),
                    settings_from(saving, store.get(), tensorboard)) {}
 };
 
 nb::object step_run(PythonRun& run, nb::handle pass) {
   if (pass.is_none()) return to_verdict(run.step());
   return to_verdict(run.step([pass](bool probed) { return nb::cast<std::string>(pass(probed)); }));
+}
+
+DataOrder data_order_from(const Fields& fields) {
+  fields.allow_only({"seed", "global_batch_size", "data_size"});
+  DataOrder order;
+  fields.read("seed", order.seed);
+  fields.read("global_batch_size", order.global_batch_size);
+  fields.read("data_size", order.data_size);
+  return order;
 }
 
 using OptionalPath = std::optional<std::filesystem::path>;
@@ -284,13 +315,7 @@ GuardOptions run_options(const OptionalPath& config, std::string_view json, std:
   const Json parsed = parse_json(run, "the options");
   const Fields fields(parsed);
   fields.read("enabled", options.enabled);
-  if (fields.has("data_order")) {
-    const Fields order = fields.object("data_order");
-    order.allow_only({"seed", "global_batch_size", "data_size"});
-    order.read("seed", options.data_order.seed);
-    order.read("global_batch_size", options.data_order.global_batch_size);
-    order.read("data_size", options.data_order.data_size);
-  }
+  if (fields.has("data_order")) options.data_order = data_order_from(fields.object("data_order"));
   options.log = [](std::string_view text) {
     nb::module_::import_("spikeguard._errors").attr("report")(to_text(text));
   };
@@ -301,6 +326,7 @@ void bind_options(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<GuardOptions>(module, "GuardOptions")
       .def_ro("recover", &GuardOptions::recover)
+      .def("may_intervene", &detail::may_intervene)
       .def("asks_for_rollback", &detail::asks_for_rollback)
       .def("signals", [](const GuardOptions& self) {
         std::vector<std::string> names;
@@ -325,9 +351,13 @@ void bind_guard(nb::module_& module) {
       .def("next_epoch", &PythonRun::next_epoch)
       .def("begin_loop", &PythonRun::begin_loop)
       .def("next_batch",
-           [](PythonRun& self, nb::handle follow, nb::handle draw) {
-             PythonCursor cursor(follow, draw);
+           [](PythonRun& self, nb::handle loop) {
+             PythonCursor cursor(loop);
              return self.next_batch(cursor);
+           })
+      .def("note_data_order",
+           [](PythonRun& self, std::string_view order) {
+             self.note_data_order(data_order_from(Fields(parse_json(order, "the data order"))));
            })
       .def("finish_epochs", &PythonRun::finish_epochs)
       .def("finish", &PythonRun::finish)
@@ -336,9 +366,25 @@ void bind_guard(nb::module_& module) {
       .def("stopped", &PythonRun::stopped)
       .def("open_batch", &PythonRun::open_batch)
       .def("batch_is_open", &PythonRun::batch_is_open)
-      .def("next_is_excluded", &PythonRun::next_is_excluded)
+      .def("leaves_out_next", &PythonRun::leaves_out_next)
+      .def("counts_as_step",
+           [](const PythonRun& self, std::int64_t excluded_batch) {
+             return self.counts_as_step({.batch = excluded_batch, .excluded = true});
+           })
+      .def("excluded_so_far", &PythonRun::excluded_so_far)
+      .def("returns", [](const PythonRun& self) { return self.guard().rollbacks(); })
+      .def("why_outdated", [](const PythonRun& self,
+                              std::string_view state) { return self.guard().why_outdated(state); })
+      .def("drop",
+           [](PythonRun& self, std::string_view reason) { return to_verdict(self.drop(reason)); })
       .def("pass_over", [](PythonRun& self) { return to_verdict(self.pass_over()); })
-      .def("check", [](PythonRun& self) { return to_verdict(self.check()); })
+      .def(
+          "check",
+          [](PythonRun& self, nb::handle runner) {
+            PythonBatch batch(runner);
+            return to_verdict(self.check(runner.is_none() ? nullptr : &batch));
+          },
+          "rerun"_a = nb::none())
       .def("step", &step_run, "run_pass"_a.none())
       .def("run",
            [](PythonRun& self, nb::handle runner) {

@@ -118,7 +118,9 @@ class PythonState final : public detail::TrainingState {
     if (seen.is_none()) throw std::bad_alloc();
     return nb::cast<bool>(seen);
   }
-  void load_snapshot(int slot) override { target_.attr("load_snapshot")(slot); }
+  void load_snapshot(int slot, bool in_place) override {
+    target_.attr("load_snapshot")(slot, in_place);
+  }
   void free_snapshot(int slot) override { target_.attr("free_snapshot")(slot); }
   std::map<std::string, double> settings() override {
     return nb::cast<std::map<std::string, double>>(target_.attr("settings")());

@@ -59,6 +59,8 @@ nb::dict event_fields(const Event& event) {
   fields["origin"] = to_text(event.origin);
   fields["transient"] = event.transient;
   fields["remedy"] = to_text(event.remedy);
+  fields["cause"] = event.cause ? nb::cast(to_string(*event.cause)) : nb::none();
+  fields["dropped_samples"] = event.dropped_samples;
   fields["message"] = to_text(describe(event));
   return fields;
 }

@@ -24,7 +24,7 @@ Event through_text(const Event& event) {
 BOOST_AUTO_TEST_CASE(every_field_of_an_event_round_trips) {
   // The binding stops compiling when Event gains a field.
   const auto [kind, signal, action, batch, since_batch, value, expected, limit, ranks, host,
-              micro_batch, parameters, origin, transient, remedy] =
+              micro_batch, parameters, origin, transient, remedy, cause, dropped_samples] =
       through_text({EventKind::level_shift,
                     "größe \"\n",
                     Action::raise,
@@ -42,6 +42,8 @@ BOOST_AUTO_TEST_CASE(every_field_of_an_event_round_trips) {
                     "threshold 9"});
   BOOST_CHECK(kind == EventKind::level_shift && action == Action::raise);
   BOOST_CHECK(signal == "größe \"\n" && host == "node-3" && parameters == "head.weight");
+  // A line of `recover` holds these two beside its event.
+  BOOST_CHECK(!cause && dropped_samples == 0);
   BOOST_CHECK(origin == "log" && remedy == "threshold 9" && transient);
   BOOST_CHECK(batch == 17 && since_batch == 0 && micro_batch == 0 && ranks == std::vector({0, 7}));
   BOOST_CHECK(std::isinf(value) && value < 0 && std::signbit(expected) && std::isnan(limit));

@@ -125,7 +125,8 @@ def test_a_scaler_overflow_is_no_event(tmp_path, fused):
     callback = guard()
     fit(tmp_path, callback, module=module, plugins=precision)
     assert (excluded_in(tmp_path / "spikeguard"), scaler.get_scale()) == ([13], 128)
-    assert module.global_step == 22
+    # Of 24 batches one is skipped. Lightning counts the one that overflows, guarded or not.
+    assert module.global_step == 23
     assert callback.verdict.grad_norm < 10
 
 
@@ -171,10 +172,8 @@ def test_manual_optimization_can_use_the_plain_guard(tmp_path):
 def test_what_cannot_work_is_refused_at_the_start(tmp_path):
     with refused("inside Lightning"):
         fit(tmp_path, guard(on_spike="rollback"))
-    module = Module()
-    module.automatic_optimization = False
-    with refused("automatic optimization"):
-        fit(tmp_path, guard(), module=module, accumulate_grad_batches=1)
+    with refused("snapshot_memory need recover"):
+        GuardCallback(snapshot_every=5)
     with refused("loss.window"):
         GuardCallback(loss={"window": 0})
     fit(tmp_path, guard(), max_epochs=1)

@@ -373,9 +373,11 @@ def test_what_cannot_be_guarded_is_refused():
     with refused("recovery.signal is reward, but must be named"):
         spikeguard.Guard(model, optimizer, recover=True, recovery={"signal": "reward"})
     guard = spikeguard.Guard(model, optimizer, recover=True)
-    with refused("with recover, each batch must come from guard.batches"):
-        guard.run(model, torch.ones(2, 4))
     with refused("use step or run"):
         guard.check()
+    guard = spikeguard.Guard(model, optimizer, recover=True, on_spike="rollback")
+    with refused("rollback must read the data again"):
+        guard.run(model, torch.ones(2, 4))
+    guard = spikeguard.Guard(model, optimizer, snapshot_every=5)
     with refused("not an iterator"):
         next(guard.batches(iter([1])))

@@ -89,7 +89,8 @@ std::vector<std::string> recovery_details(const RecoveryLine& line) {
   if (line.kind == samples) details.push_back(name_samples(line, line.samples.size()));
   if (line.kind == go_back) {
     details.push_back(fmt::format("attempt {}: from batch {} back to batch {}", line.attempt,
-                                  line.event.batch, line.batch));
+                                  line.event.batch, line.batch) +
+                      (line.in_place ? ", in place" : ""));
   }
   if (!line.note.empty()) details.push_back(line.note);
   if (line.kind == go_back || line.kind == cap) {

@@ -79,6 +79,9 @@ class Guard {
   /// Says that the signals change on purpose with the next batch that is checked, as when a loss
   /// term is switched on. Their new levels are then learnt afresh. It is enough on one rank.
   void announce_change();
+  /// Has the next check skip its batch on all ranks, as after running out of memory. What this rank
+  /// has observed of it is forgotten. It is enough on one rank.
+  void drop_batch(std::string_view reason);
 
   /// Collective; one all-reduce when all is well. Judges the batch, puts an exclusion on disk, and
   /// moves on to the next batch. If the verdict is `applied`, the gradients are ready to step on.

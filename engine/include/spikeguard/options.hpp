@@ -62,7 +62,7 @@ struct DataOrder {
   std::optional<std::int64_t> data_size;
 };
 
-/// All ranks must be given the same options, apart from the paths and `log`.
+/// All ranks must be given the same options, apart from the paths, `log` and `on_event`.
 struct GuardOptions {
   /// The run's folder, on rank 0's host. It holds excluded_batches.jsonl. Empty: nothing is stored.
   std::filesystem::path directory;
@@ -93,6 +93,9 @@ struct GuardOptions {
   /// Finds the cause of a trouble by experiment, and mends that. It needs TorchGuard or `train`.
   bool recover = false;
   RecoveryOptions recovery = {};
+  /// Gets each event on rank 0, once what was done about it is on record. All ranks wait for it.
+  /// What it throws is reported, and the run goes on.
+  std::function<void(const Event&)> on_event = {};
 
   /// Lightning's rule on the loss: it raises, and excludes the batch and the one before.
   static GuardOptions lightning();

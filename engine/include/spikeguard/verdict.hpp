@@ -33,7 +33,7 @@ struct BatchRange {
 struct Event {
   EventKind kind = EventKind::spike;
   /// "loss", "grad_norm", a signal of yours, or "weights" for any of the model's or optimizer's
-  /// state.
+  /// state. Empty for a batch that the program has dropped itself.
   std::string signal;
   Action action = Action::observe;
   std::int64_t batch = 0;
@@ -57,13 +57,19 @@ struct Event {
   bool transient = false;
   /// What to do next; empty where nothing is needed.
   std::string remedy;
+  /// Under `recover`, where the trouble came from.
+  std::optional<Cause> cause = {};
+  /// Above 0, the action applies to so many samples and not to their batch. Only `on_event` gets
+  /// such an event.
+  std::int64_t dropped_samples = 0;
 };
 
 /// A return to a checkpoint from before the trouble began.
 struct Rollback {
   /// The position of the checkpoint to load.
   std::int64_t to_batch = 0;
-  /// A return under `recover` excludes nothing, and `last` is then below `first`.
+  /// A return under `recover` that reads the data again excludes nothing, and `last` is then below
+  /// `first`.
   BatchRange excluded;
   /// 1 for the first try at this trouble.
   int attempt = 1;

@@ -61,6 +61,7 @@ Json report_to_json(const RankReport& report) {
             {"largest_gradients", report.largest_gradients},
             {"gradient_norm", json_number(report.gradient_norm)}};
   for (const Flag& flag : report.flags) json["flags"].push_back(flag_to_json(flag));
+  if (report.drop_reason) json["drop_reason"] = *report.drop_reason;
   if (report.non_finite_weight) json["non_finite_weight"] = *report.non_finite_weight;
   return json;
 }
@@ -81,6 +82,7 @@ RankReport report_from_json(const Fields& fields, int rank) {
   for (const Json& flag : fields.array("flags")) {
     report.flags.push_back(flag_from_json(Fields(flag)));
   }
+  fields.read("drop_reason", report.drop_reason);
   fields.read("non_finite_weight", report.non_finite_weight);
   return report;
 }

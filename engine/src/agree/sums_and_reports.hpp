@@ -115,6 +115,8 @@ struct RankReport {
   bool announces_change = false;
   bool has_suspects = false;
   std::string failure;
+  /// Why the program has dropped the batch.
+  std::optional<std::string> drop_reason;
 
   std::vector<Flag> flags;
   std::string origin;

@@ -195,6 +195,7 @@ Json Progress::save() const {
              {"hardest", json_number(hardest_)},
              {"proven_rate", json_number(proven_rate_)},
              {"highest_rate", json_number(highest_rate_)},
+             {"given_rate", json_number(given_rate)},
              {"rates", rates_.save()},
              {"samples", samples.save()},
              {"trail", Json::array()}};
@@ -226,6 +227,7 @@ void Progress::load(const Fields& state) {
   hardest_ = state.number("hardest");
   proven_rate_ = state.number("proven_rate");
   highest_rate_ = state.number("highest_rate");
+  state.read("given_rate", given_rate);
   rates_.load(state.object("rates"));
   samples.load(state.object("samples"));
   for (const Json& entry : state.array("trail")) {

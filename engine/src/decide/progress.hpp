@@ -93,6 +93,8 @@ class Progress {
   SampleLimit samples;
   /// The loss at batches 0, 1, 2, 4 and so on.
   std::map<std::int64_t, double> trail;
+  /// The highest learning rate that the run was set up with; 0 if it was joined later.
+  double given_rate = 0;
 
  private:
   static constexpr double unknown = std::numeric_limits<double>::infinity();

@@ -40,6 +40,16 @@ std::vector<const RecoveryLine*> returns_so_far(const Exclusions& record) {
   return lines;
 }
 
+std::int64_t batches_taken_back(const RecoveryLine& line) {
+  if (!line.in_place) return line.event.batch - line.batch + 1;
+  return static_cast<std::int64_t>(count_batches(line.in_place->trained)) + 1;
+}
+
+std::int64_t same_place_again(const RecoveryLine& line) {
+  if (!line.in_place) return line.event.batch;
+  return line.event.batch + std::min(batches_taken_back(line), max_batch / 2);
+}
+
 ReturnPlan plan_return(const Damage& damage, const Progress& progress, const Exclusions& record) {
   const Progress::Point& better = damage.better;
   const std::vector<const RecoveryLine*> earlier = steering_so_far(record);
@@ -84,8 +94,9 @@ std::optional<Probation> probation_at(std::int64_t batch, const Progress& progre
                                       const Exclusions& record) {
   const std::vector<const RecoveryLine*> lines = steering_so_far(record);
   if (lines.empty() || lines.back()->attempt < 2 || !lines.back()->cap) return std::nullopt;
-  const std::int64_t end =
-      std::max(lines.back()->event.batch - first_steps, lines.back()->batch + first_steps);
+  const RecoveryLine& last = *lines.back();
+  const std::int64_t start = last.in_place ? last.event.batch + 1 : last.batch;
+  const std::int64_t end = std::max(same_place_again(last) - first_steps, start + first_steps);
   if (progress.trusted().back().batch < end) return Probation{true, batch >= end};
   const bool is_lift_due = has_earned_a_lift(batch, progress, record);
   return Probation{is_lift_due, is_lift_due};
@@ -103,11 +114,11 @@ bool has_earned_a_lift(std::int64_t batch, const Progress& progress, const Exclu
     const std::int64_t trouble = lines[i]->event.batch;
     const bool ends_a_lift = i > 0 && !is_return(lines[i - 1]);
     wait = std::max({std::min(ends_a_lift ? 2 * wait : wait, max_batch / 4),
-                     2 * std::min(trouble - lines[i]->batch, max_batch / 8),
+                     2 * std::min(batches_taken_back(*lines[i]) - 1, max_batch / 8),
                      2 * std::min<std::int64_t>(trouble, 500)});
   }
   const RecoveryLine* last = lines.back();
-  return batch - (is_return(last) ? last->event.batch : last->batch) >= wait;
+  return batch - (is_return(last) ? same_place_again(*last) : last->batch) >= wait;
 }
 
 std::optional<double> lifted(double cap, const Progress& progress) {
@@ -133,7 +144,7 @@ RecoverySummary sum_up_recovery(const Exclusions& record, const RecoveryOptions&
   std::int64_t furthest = batch;
   for (const RecoveryLine* line : returns_so_far(record)) {
     ++summary.returns;
-    summary.redone += static_cast<double>(line->event.batch - line->batch) + 1;
+    summary.redone += static_cast<double>(batches_taken_back(*line));
     furthest = std::max(furthest, line->event.batch);
   }
   summary.budget = passes_to_begin_with + (options.budget * static_cast<double>(furthest));

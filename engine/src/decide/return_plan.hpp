@@ -29,6 +29,11 @@ struct ReturnPlan {
 
 ReturnPlan plan_return(const Damage& damage, const Progress& progress, const Exclusions& record);
 
+/// How many batches a return has taken back.
+std::int64_t batches_taken_back(const RecoveryLine& line);
+/// The batch at which the run has again made as many steps as when it had to go back.
+std::int64_t same_place_again(const RecoveryLine& line);
+
 /// A lower rate also slows a training that goes the wrong way, until no level shows it. So from a
 /// second return until a lift, an inquiry must show a gain.
 struct Probation {

@@ -50,6 +50,40 @@ bool is_to_be_asked(const Ruling& ruling, std::span<const Trouble> troubles,
           std::ranges::any_of(troubles, is_worth_an_experiment));
 }
 
+std::optional<Event> event_of_dropping(std::span<const RankReport> reports, std::int64_t batch) {
+  std::optional<Event> event;
+  for (const RankReport& report : reports) {
+    if (!report.drop_reason) continue;
+    if (!event) {
+      event = {.kind = EventKind::non_finite,
+               .batch = batch,
+               .since_batch = batch,
+               .value = not_measured,
+               .expected = not_measured,
+               .limit = not_measured,
+               .host = report.host,
+               .remedy = *report.drop_reason};
+    }
+    event->ranks.push_back(report.rank);
+  }
+  return event;
+}
+
+// The batch before was refused for the very same values, or an earlier one has shown as much.
+bool may_be_drawn_again(const SkipLine& skip, const Exclusions& exclusions) {
+  const auto is_same = [](const FlaggedValue& one, const FlaggedValue& other) {
+    const bool differ = std::isfinite(one.value) != std::isfinite(other.value) ||
+                        std::abs(one.value - other.value) > 1e-4 * std::abs(one.value);
+    return one.signal == other.signal && one.rank == other.rank && !differ;
+  };
+  const SkipLine* before = exclusions.skip_at(skip.event.batch - 1);
+  if (before != nullptr && std::ranges::equal(before->flags, skip.flags, is_same)) return true;
+  return std::ranges::any_of(exclusions.lines(), [](const ExclusionLine& line) {
+    const auto* earlier = std::get_if<SkipLine>(&line);
+    return earlier != nullptr && earlier->keeps_generators;
+  });
+}
+
 void follow_ruling(const Ruling& ruling, Verdict& verdict) {
   verdict.cause = ruling.cause;
   verdict.dropped_samples = ruling.dropped_samples;
@@ -76,7 +110,10 @@ Sequence::Sequence(const GuardOptions& options, int ranks)
       experience_(signals_.begin(), signals_.end()) {}
 
 Verdict Sequence::decide(Job& job, const Position& position, std::span<const RankReport> reports,
-                         const Attempt& attempt, const Ruling& ruling) {
+                         const Attempt& attempt, Ruling ruling) {
+  // A rank that has dropped the batch takes part in no experiment and no second attempt.
+  const std::optional<Event> dropped = event_of_dropping(reports, position.batch);
+  if (dropped) ruling = {.refusal = dropped};
   const BatchScores scores{signals_, experience_, job.detectors().front().means(),
                            reports,  ranks_,      position.batch};
   std::vector<Event> retried = std::exchange(first_attempt_, {});
@@ -111,7 +148,7 @@ Verdict Sequence::decide(Job& job, const Position& position, std::span<const Ran
   }
 
   if (std::ranges::any_of(verdict.events, is_worth_a_retry)) {
-    if (attempt.can_retry && retried.empty() && !job.only_watches()) {
+    if (attempt.can_retry && !dropped && retried.empty() && !job.only_watches()) {
       std::ranges::copy_if(verdict.events, std::back_inserter(first_attempt_), is_worth_a_retry);
       verdict = blank_verdict(position.batch);
       verdict.retry = true;
@@ -145,10 +182,11 @@ Verdict Sequence::decide(Job& job, const Position& position, std::span<const Ran
     verdict.events.push_back(std::move(event));
   }
   policy_.settle(verdict, job.history());
+  for (Event& event : verdict.events) event.cause = verdict.cause;
   if (verdict.applied) {
     learn_applied(job, scores, troubles, is_announced);
   } else {
-    refuse(job, position, verdict, scores, batch_is_to_blame);
+    refuse(job, position, verdict, scores, batch_is_to_blame, ruling);
   }
   return verdict;
 }
@@ -220,10 +258,9 @@ void Sequence::pass_over(const RollbackLine& line) {
 }
 
 void Sequence::refuse(Job& job, const Position& position, const Verdict& verdict,
-                      const BatchScores& scores, bool batch_is_to_blame) {
+                      const BatchScores& scores, bool batch_is_to_blame, const Ruling& ruling) {
   const Event& cause = detail::deciding_event(verdict);
-  const SkipLine skip{cause, position.epoch, position.batch_in_epoch, ranks_,
-                      flagged_values(scores)};
+  SkipLine skip{cause, position.epoch, position.batch_in_epoch, ranks_, flagged_values(scores)};
   if (job.only_watches()) {
     if (!batch_is_to_blame) experience_[loss_signal].accept_rise();
     learn_refused(job.detectors(), skip);
@@ -244,6 +281,8 @@ void Sequence::refuse(Job& job, const Position& position, const Verdict& verdict
   const bool is_lasting = cause.kind == EventKind::level_shift || cause.kind == EventKind::drift;
   if (gave_up && (is_lasting || exclusions.last_rollback() != nullptr)) return;
 
+  skip.keeps_generators = ruling.may_have_drawn_data && may_be_drawn_again(skip, exclusions) &&
+                          ruling.may_have_drawn_data();
   std::vector<ExclusionLine> lines{skip};
   if (cause.action == Action::raise) {
     const std::int64_t first = look_back(exclusions, position.batch, options_.lookback);

@@ -20,8 +20,11 @@ inline Verdict blank_verdict(std::int64_t batch) {
   return {.batch = batch, .loss = not_measured, .grad_norm = not_measured};
 }
 
-/// How the option `recover` takes part in a check. A first one hands its troubles out as a `retry`,
-/// and a second brings what the experiments have shown.
+/// Whether the program has refused the batch itself.
+inline bool is_dropped(const Event& event) { return event.signal.empty(); }
+
+/// How a run and its option `recover` take part in a check. A first one hands its troubles out as a
+/// `retry`, and a second brings what the experiments have shown.
 struct Ruling {
   enum class Asks { never, about_weights, about_any_trouble };
   Asks asks = Asks::never;
@@ -37,6 +40,8 @@ struct Ruling {
   std::optional<Event> refusal = {};
   /// What a first attempt showed and a second did not.
   std::vector<Event> transient = {};
+  /// Whether the pass may have drawn its own data, with the generators that a skip puts back.
+  std::function<bool()> may_have_drawn_data = {};
 };
 
 /// What the last check found, beside its verdict.
@@ -76,7 +81,7 @@ class Sequence {
   std::span<const Experience> experience() const { return experience_; }
   /// A raise is only reported, in `Verdict::action`.
   Verdict decide(Job& job, const Position& position, std::span<const RankReport> reports,
-                 const Attempt& attempt = {}, const Ruling& ruling = {});
+                 const Attempt& attempt = {}, Ruling ruling = {});
   const Findings& findings() const { return findings_; }
   /// A batch on record was left out. It counts as it did when it was refused.
   void pass_over(std::span<RankDetectors> ranks, const SkipLine& line);
@@ -98,7 +103,7 @@ class Sequence {
                      bool is_announced);
   void learn_refused(std::span<RankDetectors> ranks, const SkipLine& line);
   void refuse(Job& job, const Position& position, const Verdict& verdict, const BatchScores& scores,
-              bool batch_is_to_blame);
+              bool batch_is_to_blame, const Ruling& ruling);
 
   const GuardOptions& options_;
   std::vector<Signal> signals_;

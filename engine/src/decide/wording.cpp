@@ -5,13 +5,16 @@
 #include <cmath>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include "decide/sequence.hpp"
 #include "spikeguard/detail/adapter.hpp"
 
 namespace spikeguard {
 namespace {
 
 std::string what_happened(const Event& event) {
+  if (is_dropped(event)) return "the program has dropped it";
   if (event.signal == weights_name) return "the weights are not finite";
   if (is_non_finite_gradient(event)) return "a gradient is not finite";
   const std::string signal = printable(event.signal);
@@ -55,8 +58,10 @@ std::string what_became_of(const Event& event, bool watched) {
     return "the batch was run again and that attempt counts, since the fault did not come back, "
            "which points at the hardware or at a race";
   }
+  if (event.dropped_samples > 0) return "the batch is trained on without its broken samples";
   const bool accepts = event.action == Action::observe && event.kind == EventKind::level_shift;
-  return accepts ? "the level is accepted" : what_is_done(event.action, watched);
+  return accepts ? "the level is accepted"
+                 : what_is_done(event.action, watched && !is_dropped(event));
 }
 
 std::string event_and_place(const Event& event) {
@@ -209,6 +214,17 @@ std::string describe(const Verdict& verdict, bool watched) {
   return text + (watched && cause.action == Action::raise ? "" : advice_of(cause)) + ".";
 }
 
+Event with_its_reason(Event event, const Verdict& verdict) {
+  event.cause = verdict.cause;
+  if (event.action != verdict.action) return event;
+  std::vector<std::string> parts{verdict.reason, event.remedy};
+  if (verdict.rollback && verdict.action == Action::rollback)
+    parts.insert(parts.begin() + 1, describe_rollback(*verdict.rollback));
+  std::erase(parts, "");
+  event.remedy = fmt::format("{}", fmt::join(parts, "; "));
+  return event;
+}
+
 std::string describe_cap(std::optional<double> cap) {
   return cap ? fmt::format("the learning rate is capped at {:.3g}", *cap)
              : "the learning rate has no cap";
@@ -263,7 +279,7 @@ std::string describe_giving_up(std::string_view why, std::string_view why_not,
 std::string describe(const RecoverySummary& summary) {
   std::string text = fmt::format(
       "recovery: returns {}, dropped samples {}; it took {:.0f} of a budget of {:.0f} passes, "
-      "{:.0f} for experiments and {:.0f} for batches trained again",
+      "{:.0f} for experiments and {:.0f} for batches taken back",
       summary.returns, summary.dropped_samples, summary.experiments + summary.redone,
       summary.budget, summary.experiments, summary.redone);
   if (summary.cap) text += "; " + describe_cap(summary.cap);
@@ -287,6 +303,7 @@ std::string events_in_short(const Verdict& verdict) {
   if (verdict.dropped_samples > 0)
     text = fmt::format("dropped samples: {}", verdict.dropped_samples);
   for (const Event& event : verdict.events) {
+    if (is_dropped(event)) return "dropped by the program: skip";
     text +=
         fmt::format("{}{} {}: {}", text.empty() ? "" : "; ", event.signal, to_string(event.kind),
                     event.transient ? "transient" : to_string(event.action));

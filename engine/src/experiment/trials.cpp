@@ -89,6 +89,8 @@ double mean_of(const Plan& plan, std::span<const detail::Losses> losses) {
 
 void Trials::begin_again(const Plan& parts) {
   adapter_.restore_buffers();
+  // Nothing is remembered before an adopted pass, and all trials begin with the present generators.
+  if (is_adopted()) return;
   const bool is_known = !parts.empty() && parts.front().held == detail::Held::known;
   adapter_.restore_generators(is_known ? Moment::known_pass_begun : Moment::pass_begun);
 }
@@ -115,6 +117,10 @@ void Trials::train(Plan plan, bool probed) {
     return std::ranges::count(pass_.observations, each.signal, &detail::Observation::signal) > 0;
   });
   pass_.observations.insert(pass_.observations.end(), earlier.begin(), earlier.end());
+}
+
+void Trials::measure() {
+  if (is_adopted() && pass_.losses.empty()) pass_.losses = evaluate(plan_).value();
 }
 
 double Trials::own_gradient_norm() {

@@ -49,6 +49,10 @@ class Trials {
 
   /// The batch's own pass. Any after the first replaces the one before, and is paid for.
   void train(Plan plan, bool probed = false);
+  /// In place of that, where the caller has run the pass. Its losses are not known until `measure`.
+  void adopt() { plan_ = whole_batch(batch_); }
+  bool is_adopted() const { return !has_trained_; }
+  void measure();
   const Plan& plan() const { return plan_; }
   const TrainedPass& pass() const { return pass_; }
   double own_loss() const { return mean_of(plan_, pass_.losses); }

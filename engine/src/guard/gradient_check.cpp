@@ -50,7 +50,8 @@ void GradientCheck::measure(RankDetectors& detectors, StepSums& sums, bool has_s
 
     if (is_local && detectors.is_weightless(loss_signal)) {
       // A mean over no labels is 0/0, which must not reach the average.
-      if (scan.non_finite > 0 && intervenes()) gradients_->zero_non_finite(placement);
+      if (scan.non_finite > 0 && detail::may_intervene(options_))
+        gradients_->zero_non_finite(placement);
       scan = {.norm = scan.norm};
     } else if (scan.non_finite > 0) {
       detectors.observe(grad_norm_signal, std::numeric_limits<double>::quiet_NaN(), 1);
@@ -135,7 +136,7 @@ std::optional<std::string> GradientCheck::prepare(Verdict& verdict, const RankDe
     if (stale && (options_.enabled || options_.max_grad_norm)) {
       scan = gradients_->scan(Placement::local);
     }
-    if (scan && scan->first_non_finite && intervenes()) {
+    if (scan && scan->first_non_finite && detail::may_intervene(options_)) {
       return gradients_->name(Placement::local, *scan->first_non_finite);
     }
     if (scan) norm = std::hypot(norm.value_or(0), scan->norm);

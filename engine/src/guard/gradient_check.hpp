@@ -27,7 +27,6 @@ class GradientCheck {
                                      const StepSums& sums);
 
  private:
-  bool intervenes() const { return options_.enabled && !options_.watch; }
   std::optional<ScanResult>& scan_of(Placement placement);
   void scale(Placement placement, double factor);
   double clip_spike(const RankDetectors& detectors, bool any_averaged);

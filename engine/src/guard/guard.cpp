@@ -74,6 +74,7 @@ class Guard::Impl final : public Job {
         exchange(communicator, sequence.signals().size()),
         own(sequence.signals(), sequence.experience(), communicator.rank(), communicator.size(),
             options.enabled),
+        announcer(communicator, options),
         record_(communicator, options, files),
         narrator_(communicator.size(), options.watch) {
     for (const ExclusionLine& line : exclusions().lines()) {
@@ -108,11 +109,13 @@ class Guard::Impl final : public Job {
   Sequence sequence;
   Exchange exchange;
   RankDetectors own;
+  Announcer announcer;
   Position position;
   std::optional<Progress> progress;
   std::vector<std::int64_t> restore_points;
   bool doubts_weights = false;
   bool announces_change = false;
+  std::optional<std::string> drop_reason;
   std::function<std::optional<std::string>()> scan_state;
 
  private:
@@ -150,7 +153,8 @@ Verdict Guard::Impl::check(const Attempt& attempt, const Ruling& ruling) {
   }
   if (verdict.applied) announces_change = false;
   for (const std::string& line : narrator_.lines_for(verdict)) tell(line);
-  if (only_watches()) let_pass(verdict, attempt);
+  if (only_watches() && std::ranges::none_of(verdict.events, is_dropped))
+    let_pass(verdict, attempt);
   if (verdict.applied) {
     if (verdict.grad_norm == 0 && verdict.events.empty() && ++steps_without_gradient_ == 10 &&
         options.enabled) {
@@ -160,6 +164,8 @@ Verdict Guard::Impl::check(const Attempt& attempt, const Ruling& ruling) {
     doubts_weights = verdict.action == Action::zero;
   }
   advance(verdict, gathered);
+  // `recover` may yet turn the verdict into a return.
+  if (!options.recover) announcer.announce(verdict);
   if (verdict.action == Action::raise) throw TrainingSpikeException(std::move(verdict));
   return verdict;
 }
@@ -194,7 +200,8 @@ Gathered Guard::Impl::agree(const Attempt& attempt, bool has_suspects) {
       std::ranges::any_of(own.flags(), is_not_finite)) {
     bad_weight = scan_state && options.enabled ? scan_state() : gradients.non_finite_weight();
   }
-  if (bad_weight || announces_change || has_suspects) sums.ask_for_reports();
+  const bool has_news = bad_weight || announces_change || has_suspects || drop_reason;
+  if (has_news) sums.ask_for_reports();
 
   const bool mean_flagged = exchange.all_reduce() && own.judge_means(sums);
   if (!mean_flagged && !exchange.needs_reports()) return {};
@@ -205,9 +212,10 @@ Gathered Guard::Impl::agree(const Attempt& attempt, bool has_suspects) {
   const bool spike = std::ranges::any_of(own.flags(), is_spike) ||
                      (mean_flagged && std::ranges::any_of(own.means(), is_spike));
   std::optional<RankReport> mine;
-  if (mean_flagged || bad_weight || announces_change || has_suspects || !own.flags().empty()) {
+  if (mean_flagged || has_news || !own.flags().empty()) {
     mine = {.announces_change = announces_change,
             .has_suspects = has_suspects,
+            .drop_reason = std::exchange(drop_reason, std::nullopt),
             .flags = own.flags(),
             .origin = attempt.origin,
             .non_finite_weight = bad_weight};
@@ -235,6 +243,7 @@ void Guard::Impl::advance(Verdict& verdict, const Gathered& gathered) {
 
 Verdict Guard::Impl::pass_over() {
   const ForgetOnExit forget(own);
+  drop_reason.reset();
   const std::int64_t batch = position.batch;
   if (!exclusions().contains(batch)) {
     throw InputError(fmt::format("batch {} is not excluded, so it cannot be passed over", batch));
@@ -313,6 +322,12 @@ void Guard::observe(std::string_view signal, double value, double weight) {
 }
 
 void Guard::announce_change() { impl_->announces_change = true; }
+
+void Guard::drop_batch(std::string_view reason) {
+  impl_->own.forget();
+  impl_->own.observe(loss_signal, 0, 0);
+  impl_->drop_reason = reason;
+}
 
 Verdict Guard::check(const Attempt& attempt) { return GuardInternals::check(*this, attempt, {}); }
 
@@ -420,6 +435,12 @@ Progress* GuardInternals::progress(const Guard& guard) {
 
 SharedRecord& GuardInternals::record(const Guard& guard) { return guard.impl_->shared_record(); }
 
+Announcer& GuardInternals::announcer(const Guard& guard) { return guard.impl_->announcer; }
+
+void GuardInternals::move_to(Guard& guard, const Position& position) {
+  guard.impl_->position = position;
+}
+
 void GuardInternals::scan_state_with(Guard& guard,
                                      std::function<std::optional<std::string>()> scan) {
   guard.impl_->scan_state = std::move(scan);
@@ -433,6 +454,7 @@ void GuardInternals::doubt_weights(Guard& guard) { guard.impl_->doubts_weights =
 
 void GuardInternals::forget_batch(Guard& guard) {
   guard.impl_->own.forget();
+  guard.impl_->drop_reason.reset();
   guard.impl_->sequence.forget_retry();
 }
 

@@ -8,6 +8,7 @@
 #include "decide/course.hpp"
 #include "decide/progress.hpp"
 #include "decide/sequence.hpp"
+#include "guard/announcer.hpp"
 #include "record/shared_record.hpp"
 #include "spikeguard/guard.hpp"
 #include "storage/files.hpp"
@@ -23,6 +24,9 @@ struct GuardInternals {
   /// Null without the option `recover`. It is saved and loaded with the guard's state.
   static Progress* progress(const Guard& guard);
   static SharedRecord& record(const Guard& guard);
+  static Announcer& announcer(const Guard& guard);
+  /// Changes nothing but the position.
+  static void move_to(Guard& guard, const Position& position);
   /// Where the guard would scan the weights, it calls this instead, for the name of the first
   /// tensor of this rank's state that is not finite and should be.
   static void scan_state_with(Guard& guard, std::function<std::optional<std::string>()> scan);

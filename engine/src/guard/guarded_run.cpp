@@ -53,8 +53,9 @@ Verdict GuardedRun::judge(const Pass& pass, bool may_retry) {
     return pass ? run.run_and_check(*this, pass, may_retry, ruling)
                 : run.check_observed(*this, {}, ruling);
   };
-  return run.judge(*this,
-                   [&] { return run.recovery ? run.recovery->judge_untried(check) : check({}); });
+  if (!run.recovery) return run.judge(*this, [&] { return check({}); });
+  run.recovery->tell_of_no_trials();
+  return run.judge(*this, [&] { return run.recovery->judge_untried(check, nullptr); });
 }
 
 Verdict GuardedRun::judge(BatchRunner& batch, bool may_retry) {
@@ -63,15 +64,18 @@ Verdict GuardedRun::judge(BatchRunner& batch, bool may_retry) {
   return judge([&](bool probed) { return batch.train(whole_batch(batch), probed); }, may_retry);
 }
 
+Verdict GuardedRun::State::judge_observed(GuardedRun& run, BatchRunner* rerun) {
+  const auto check = [&](const Ruling& ruling) { return check_observed(run, {}, ruling); };
+  return judge(run, [&] { return recovery ? recovery->judge_untried(check, rerun) : check({}); });
+}
+
 Verdict GuardedRun::State::judge(GuardedRun& run, const std::function<Verdict()>& decide) {
   rolled_back = false;
   Verdict verdict;
   try {
-    run.or_fail_together([&] {
-      if (recovery && !batch_is_open)
-        throw InputError("with recover, each batch must come from batches()");
-    });
+    if (recovery) prepare_recovery();
     verdict = decide();
+    for (Event& event : verdict.events) event.cause = verdict.cause;
     if (verdict.action == Action::raise) throw TrainingSpikeException(std::move(verdict));
   } catch (const TrainingSpikeException& raised) {
     carry_out(raised.verdict());
@@ -135,7 +139,7 @@ Verdict GuardedRun::State::check_observed(GuardedRun& run, Attempt attempt, cons
 }
 
 Verdict GuardedRun::State::check(GuardedRun& run, std::span<const Observation> observations,
-                                 Attempt attempt, const Ruling& ruling) {
+                                 Attempt attempt, Ruling ruling) {
   run.or_fail_together([&] {
     if (is_fresh) scan.exempt_present(Scanned::remembered);
     loss_weight = 0;
@@ -146,18 +150,21 @@ Verdict GuardedRun::State::check(GuardedRun& run, std::span<const Observation> o
   });
   attempt.gradients = &adapter.gradients();
   attempt.scaler_can_back_off = adapter.scaler_can_back_off();
+  ruling.may_have_drawn_data = [this] { return batch_is_open && adapter.may_have_drawn_data(); };
   return GuardInternals::check(guard, attempt, ruling);
 }
 
-void GuardedRun::State::undo() {
+void GuardedRun::State::undo(bool keeps_generators) {
   adapter.drop_observations();
   adapter.clear_gradients();
   adapter.restore_buffers();
-  if (batch_is_open) adapter.restore_generators(Moment::batch_drawn);
+  if (batch_is_open && !keeps_generators) adapter.restore_generators(Moment::batch_drawn);
 }
 
 // The guard has put a refusal on record by now.
 void GuardedRun::State::carry_out(const Verdict& verdict) {
+  // Without `recover`, the check has done that.
+  if (recovery) GuardInternals::announcer(guard).announce(verdict);
   note_ending(verdict);
   passed_in_a_row = 0;
   if (!verdict.excluded && verdict.stop != Stop::uneven_data) unanswered_fault.reset();
@@ -170,15 +177,14 @@ void GuardedRun::State::carry_out(const Verdict& verdict) {
     adapter.update_scaler(verdict.overflow);
     if (verdict.overflow) adapter.clear_gradients();
   } else {
-    undo();
+    undo(record().kept_of(verdict.batch) != Kept::nothing);
   }
+  const bool is_in_place = goes_back_in_place();
   batch_is_open = false;
   if (!verdict.applied && !verdict.events.empty()) adapter.on_refusal(verdict);
-  if (verdict.rollback) {
-    roll_back(*verdict.rollback);
-  } else {
-    log.begin_row(verdict, loss_weight);
-  }
+  if (verdict.rollback && !is_in_place) return roll_back(*verdict.rollback);
+  log.begin_row(verdict, loss_weight);
+  if (verdict.rollback) go_back_in_place(verdict);
 }
 
 void GuardedRun::State::roll_back(const Rollback& rollback) {
@@ -207,8 +213,8 @@ void GuardedRun::State::note_rate(const Verdict& verdict) {
 }
 
 void GuardedRun::apply(const Verdict& verdict, const Pass& pass) {
-  if (!verdict.applied) return;
   State& run = *state_;
+  if (!verdict.applied) return counts_as_step(verdict) ? run.adapter.step_schedulers() : void();
   run.note_rate(verdict);
   bool is_first = true;
   const auto evaluate = [&] {
@@ -255,9 +261,23 @@ void GuardedRun::end_batch() {
   state_->log.end_row();
 }
 
-Verdict GuardedRun::check() {
-  Verdict verdict = judge();
+Verdict GuardedRun::check(BatchRunner* rerun) {
+  Verdict verdict = state_->judge_observed(*this, rerun);
   state_->note_rate(verdict);
+  end_batch();
+  return verdict;
+}
+
+Verdict GuardedRun::drop(std::string_view reason) {
+  State& run = *state_;
+  run.adapter.drop_observations();
+  run.adapter.clear_gradients();
+  run.guard.drop_batch(reason);
+  const auto check = [&](const Ruling& ruling) { return run.check(*this, {}, {}, ruling); };
+  Verdict verdict = run.judge(*this, [&] {
+    return run.recovery ? run.recovery->judge_untried(check, nullptr) : check({});
+  });
+  apply(verdict);
   end_batch();
   return verdict;
 }

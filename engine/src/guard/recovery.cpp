@@ -91,11 +91,11 @@ Verdict Recovery::check(Trials& trials, Ruling ruling, bool asks) {
 }
 
 Verdict Recovery::judge(detail::BatchRunner& batch, bool may_probe) {
-  review_.begin_batch();
   Ruling ruling{.is_probed = true};
   Trials trials(run_, communicator_, adapter_, batch, experiments_);
   trials.train(plan_on_record(trials, ruling));
   std::optional<RecoveryLine> thinning;
+  Event broken;
   Verdict verdict = check(trials, ruling, true);
   for (int round = 1; verdict.retry; ++round) {
     if (auto back = return_for_weights()) return *back;
@@ -106,6 +106,7 @@ Verdict Recovery::judge(detail::BatchRunner& batch, bool may_probe) {
     }
     if (diagnosis.remedy == Remedy::drop_samples && drop(trials, diagnosis, thinning)) {
       ruling.dropped_samples = std::ssize(diagnosis.samples);
+      broken = diagnosis.event;
     } else if (diagnosis.remedy == Remedy::train_again) {
       ruling.transient.push_back(diagnosis.event);
       trials.train(trials.plan());
@@ -124,7 +125,7 @@ Verdict Recovery::judge(detail::BatchRunner& batch, bool may_probe) {
         diagnosis.remedy == Remedy::train_again || diagnosis.remedy == Remedy::drop_samples;
     verdict = check(trials, ruling, is_new_pass && round < most_rounds);
   }
-  if (thinning && (verdict.applied || verdict.overflow)) note_samples(*thinning);
+  if (thinning && (verdict.applied || verdict.overflow)) note_samples(*thinning, broken);
   plan_ = trials.plan();
   if (verdict.applied) progress_.samples.learn(all_losses(trials));
   conclude(verdict, &trials);
@@ -208,30 +209,37 @@ std::optional<Verdict> Recovery::return_for_weights() {
   return review_.after_sudden_damage(troubles.front().event, "no batch can mend that", nullptr, 0);
 }
 
-Verdict Recovery::judge_untried(const std::function<Verdict(const Ruling&)>& check) {
-  if (!std::exchange(has_told_of_no_trials_, true)) {
-    tell(
-        "recover cannot experiment with a batch that is given to step. It still goes back and caps "
-        "the rate, but it drops no single samples, finds no finite fault of the hardware, and "
-        "needs "
-        "a return to tell harder data from damage; give the batch to run for those");
-  }
-  review_.begin_batch();
+Verdict Recovery::judge_untried(const std::function<Verdict(const Ruling&)>& check,
+                                detail::BatchRunner* rerun) {
+  std::optional<Trials> adopted;
+  if (rerun != nullptr)
+    adopted.emplace(run_, communicator_, adapter_, *rerun, experiments_).adopt();
+  Trials* trials = adopted ? &*adopted : nullptr;
   Verdict verdict = check({.asks = Ruling::Asks::about_weights});
   if (auto back = verdict.retry ? return_for_weights() : std::nullopt) return *back;
-  refused_in_a_row_ = verdict.action == Action::skip ? refused_in_a_row_ + 1 : 0;
+  const bool is_refused =
+      verdict.action == Action::skip && !is_dropped(detail::deciding_event(verdict));
+  refused_in_a_row_ = is_refused ? refused_in_a_row_ + 1 : 0;
   if (refused_in_a_row_ == refusals_that_blame_the_state) {
-    if (auto back = review_.after_refusals(detail::deciding_event(verdict))) {
+    if (auto back = review_.after_refusals(detail::deciding_event(verdict), trials)) {
       back->stop = verdict.stop;
       return *back;
     }
   }
-  conclude(verdict, nullptr);
+  conclude(verdict, trials);
   return verdict;
 }
 
+void Recovery::tell_of_no_trials() {
+  if (std::exchange(has_told_of_no_trials_, true)) return;
+  tell(
+      "recover cannot experiment with a batch that is given to step. It still goes back and caps "
+      "the rate, but it drops no single samples, finds no finite fault of the hardware, and needs "
+      "a return to tell harder data from damage; give the batch to run for those");
+}
+
 void Recovery::conclude(Verdict& verdict, Trials* trials) {
-  if (!verdict.applied) return;
+  if (!verdict.applied) return review_.note_verdict(verdict);
   credit_ = std::min(credit_ + credit_per_step, most_credit);
   if (const RecoveryLine* line = record().recovery_at(Kind::finding, verdict.batch)) {
     if (!verdict.cause && line->cause != Cause::hardware) verdict.cause = line->cause;
@@ -243,6 +251,7 @@ void Recovery::conclude(Verdict& verdict, Trials* trials) {
     verdict.cause = Cause::data;
   }
   review_.review(verdict, trials);
+  review_.note_verdict(verdict);
 }
 
 // The record
@@ -264,9 +273,15 @@ void Recovery::note_finding(const Diagnosis& diagnosis) {
   GuardInternals::record(guard_).append({&line, 1});
 }
 
-void Recovery::note_samples(const RecoveryLine& line) {
+void Recovery::note_samples(const RecoveryLine& line, Event event) {
   const ExclusionLine stored = line;
   GuardInternals::record(guard_).append({&stored, 1});
+  // The verdict has no event, since the rest of the batch was sound.
+  event.action = Action::skip;
+  event.cause = Cause::samples;
+  event.dropped_samples = std::ssize(line.samples);
+  event.remedy = "check " + name_samples(line, 4);
+  GuardInternals::announcer(guard_).announce(event);
   if (!std::has_single_bit(static_cast<std::uint64_t>(++thinned_batches_))) return;
   tell(describe_dropping(line, thinned_batches_));
 }

@@ -19,10 +19,18 @@ class Recovery {
   Recovery(detail::GuardedRun& run, Communicator& communicator, detail::Adapter& adapter,
            const RestorePoints& points, Check check);
 
+  /// Collective. Before the first batch of a run that does not resume.
+  void begin_run() { review_.begin_run(); }
+  /// Local. Before each `judge`, with whether a return from there would be in place.
+  void begin_batch(bool in_place) { review_.begin_batch(in_place); }
   /// Collective. A verdict that gives up has the action `raise`, and is not thrown yet.
   Verdict judge(detail::BatchRunner& batch, bool may_probe);
-  /// The same for a batch that cannot be run again, and that `check` judges.
-  Verdict judge_untried(const std::function<Verdict(const Ruling&)>& check);
+  /// The same for a batch that the caller has run, and that `check` judges. `rerun` can at most
+  /// run it forward again, and may be null.
+  Verdict judge_untried(const std::function<Verdict(const Ruling&)>& check,
+                        detail::BatchRunner* rerun);
+  /// Says once what is left out where there is no function to run. Local.
+  void tell_of_no_trials();
   /// What the last `judge` has trained on.
   const Plan& plan() const { return plan_; }
 
@@ -45,7 +53,7 @@ class Recovery {
   bool drop(Trials& trials, Diagnosis& diagnosis, std::optional<RecoveryLine>& line);
   std::optional<Verdict> return_for_weights();
   void note_finding(const Diagnosis& diagnosis);
-  void note_samples(const RecoveryLine& line);
+  void note_samples(const RecoveryLine& line, Event event);
   void conclude(Verdict& verdict, Trials* trials);
   void tell(const std::string& text) const;
 

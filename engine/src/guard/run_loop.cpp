@@ -35,6 +35,13 @@ void GuardedRun::begin_loop() {
   run.ending = {};
 }
 
+void GuardedRun::note_data_order(const DataOrder& shown) {
+  // Later on, a loader may differ on purpose, and its place is checked by the cursor.
+  if (guard().position() != Position()) return;
+  if (!state_->record().ranges().empty()) guard().meet();
+  GuardInternals::record(guard()).note_order(shown);
+}
+
 bool GuardedRun::next_batch(Cursor& cursor) {
   State& run = *state_;
   run.batch_is_open = false;
@@ -47,6 +54,7 @@ bool GuardedRun::next_batch(Cursor& cursor) {
     if (drawn != Cursor::Drawn::batch) {
       run.end_data(drawn);
     } else if (begin_batch()) {
+      run.can_reread = cursor.can_go_back();
       return true;
     } else if (run.ending.stop != Stop::uneven_data) {
       or_fail_together([&] { cursor.left_out(); });
@@ -101,7 +109,7 @@ void GuardedRun::State::note_ending(const Verdict& verdict) {
 }
 
 bool GuardedRun::begin_batch() {
-  if (next_is_excluded()) {
+  if (leaves_out_next()) {
     pass_over();
     return false;
   }
@@ -111,7 +119,10 @@ bool GuardedRun::begin_batch() {
 
 void GuardedRun::open_batch() {
   State& run = *state_;
+  // After `next_batch`, none is due.
+  if (run.recovery) run.take_due_snapshot();
   run.settle_exemptions();
+  run.can_reread = false;
   run.adapter.remember_buffers();
   run.adapter.remember_generators(Moment::batch_drawn);
   run.batch_is_open = true;
@@ -121,7 +132,7 @@ Verdict GuardedRun::pass_over() {
   State& run = *state_;
   run.batch_is_open = false;
   run.rolled_back = false;
-  if (next_is_excluded()) run.refuse_endless_range();
+  if (run.guard.is_excluded(run.guard.position().batch)) run.refuse_endless_range();
   Verdict verdict = run.guard.pass_over();
   run.note_ending(verdict);
   if (++run.passed_in_a_row > most_rows_for_a_range) return verdict;
@@ -143,7 +154,10 @@ void GuardedRun::State::refuse_endless_range() const {
                   batch - passed_in_a_row, last));
 }
 
-bool GuardedRun::next_is_excluded() const { return guard().is_excluded(guard().position().batch); }
+std::int64_t GuardedRun::excluded_so_far() const {
+  const auto ranges = state_->record().ranges_in({0, guard().position().batch - 1});
+  return static_cast<std::int64_t>(count_batches(ranges));
+}
 
 bool GuardedRun::batch_is_open() const { return state_->batch_is_open; }
 

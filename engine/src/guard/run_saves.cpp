@@ -8,11 +8,15 @@
 // When a GuardedRun saves its state, and what it does with one that is not fit to be saved.
 namespace spikeguard::detail {
 
+void GuardedRun::State::take_due_snapshot() {
+  begin_recovering();
+  if (!points.snapshot_due()) return;
+  settle_exemptions();
+  unanswered_fault = points.take_snapshot();
+}
+
 void GuardedRun::State::take_due_points() {
-  if (points.snapshot_due()) {
-    settle_exemptions();
-    unanswered_fault = points.take_snapshot();
-  }
+  take_due_snapshot();
   if (points.checkpoint_due()) save_checkpoint(points.here());
 }
 
@@ -112,11 +116,17 @@ void GuardedRun::require_finite_state() {
 void GuardedRun::State::raise_for_state(const std::string& fault) const {
   if (!may_intervene(guard.options())) return;
   const Position& position = guard.position();
-  throw TrainingSpikeException(
-      {.batch = std::max<std::int64_t>(position.batch - 1, 0),
-       .action = Action::raise,
-       .reason =
-           fmt::format("the state at step {} is not fit to be saved: {}", position.step, fault)});
+  Verdict verdict{.batch = std::max<std::int64_t>(position.batch - 1, 0),
+                  .action = Action::raise,
+                  .reason = fmt::format("the state at step {} is not fit to be saved: {}",
+                                        position.step, fault)};
+  GuardInternals::announcer(guard).announce({.kind = EventKind::non_finite,
+                                             .signal = std::string(weights_name),
+                                             .action = Action::raise,
+                                             .batch = verdict.batch,
+                                             .since_batch = verdict.batch,
+                                             .remedy = verdict.reason});
+  throw TrainingSpikeException(std::move(verdict));
 }
 
 }  // namespace spikeguard::detail

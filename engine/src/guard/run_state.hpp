@@ -33,15 +33,20 @@ struct GuardedRun::State {
   }
 
   Verdict judge(GuardedRun& run, const std::function<Verdict()>& decide);
+  Verdict judge_observed(GuardedRun& run, BatchRunner* rerun);
   Verdict check(GuardedRun& run, std::span<const Observation> observations, Attempt attempt,
-                const Ruling& ruling);
+                Ruling ruling);
   Verdict check_observed(GuardedRun& run, Attempt attempt, const Ruling& ruling);
   Verdict run_and_check(GuardedRun& run, const Pass& pass, bool may_retry, const Ruling& ruling);
   std::string origin_for_all(const std::string& own);
-  void undo();
+  void undo(bool keeps_generators = false);
   void carry_out(const Verdict& verdict);
   void roll_back(const Rollback& rollback);
+  void go_back_in_place(const Verdict& verdict);
+  void begin_recovering();
+  void prepare_recovery();
   void forget_what_was_loaded_over();
+  void take_due_snapshot();
   void take_due_points();
   void end_data(Cursor::Drawn drawn);
   bool wants_last_checkpoint(const Position& position) const;
@@ -52,6 +57,7 @@ struct GuardedRun::State {
   void note_loaded_state();
   void settle_exemptions();
   void raise_for_state(const std::string& fault) const;
+  bool goes_back_in_place() const { return recovery && !(batch_is_open && can_reread); }
   const Exclusions& record() const { return GuardInternals::record(guard).exclusions(); }
 
   Communicator& communicator;
@@ -81,6 +87,9 @@ struct GuardedRun::State {
 
   std::int64_t passed_in_a_row = 0;
   bool batch_is_open = false;
+  // The open batch came from a cursor that can go back.
+  bool can_reread = false;
+  bool has_begun_recovering = false;
   // A batch that is not opened returns to the buffers as the batch before it left them. So once
   // there has been one, they are remembered after each batch.
   bool judges_unopened_batches = false;

@@ -36,7 +36,8 @@ void StateReview::tell(const std::string& text) const {
   detail::report(communicator_, guard_.options(), text);
 }
 
-void StateReview::begin_batch() {
+void StateReview::begin_batch(bool in_place) {
+  in_place_ = in_place;
   const Position& position = guard_.position();
   const Exclusions& record = record_.exclusions();
   batch_ = position.batch;
@@ -135,10 +136,12 @@ void StateReview::part_from_record(const std::string& why) {
   if (record.covered_until() <= batch_ + 1) return;
   set_cap(batch_ <= early ? std::nullopt : record.cap_at(batch_),
           why + ", so this is another run, and all is judged anew");
+  take_back_exclusions("this is another run");
   follows_ = !detail::may_intervene(guard_.options());
 }
 
 void StateReview::keep_batches(const Verdict& verdict, Trials& trials, bool is_hardest) {
+  if (is_hardest) trials.measure();
   const std::vector<detail::Losses>& losses = trials.pass().losses;
   if (verdict.dropped_samples > 0 || losses.empty()) return;
   if (is_hardest) {
@@ -147,7 +150,7 @@ void StateReview::keep_batches(const Verdict& verdict, Trials& trials, bool is_h
     trials.batch().keep(Held::hard, hardest - losses.begin());
     has_hard_batch_ = true;
   }
-  if ((known_ && !progress_.will_look()) || !verdict.events.empty()) return;
+  if ((known_ && !progress_.will_look()) || !verdict.events.empty() || trials.is_adopted()) return;
   trials.keep_as_known();
   known_ = {mean_of(losses.front()), progress_.will_look() ? progress_.newest_point() : batch_};
 }
@@ -227,10 +230,10 @@ std::optional<Verdict> StateReview::review_the_start(std::int64_t step) {
   if (const auto lines = record.steering();
       !lines.empty() && lines.back()->cause != Cause::recipe) {
     const RecoveryLine& last = *lines.back();
+    const std::int64_t place = same_place_again(last);
     // An inquiry ends up to 8 batches after its look. The first looks see too few to tell.
     const bool is_the_test = last.kind == Kind::go_back && last.note.starts_with(stalled) &&
-                             step >= 32 && batch_ <= last.event.batch &&
-                             batch_ + 8 > last.event.batch;
+                             step >= 32 && batch_ <= place && batch_ + 8 > place;
     if (is_the_test &&
         !(progress_.level() < value_sign() * last.event.value - (0.01 * progress_.scale()))) {
       set_cap(cap_before_last_return(record), std::string(no_better));
@@ -259,6 +262,7 @@ std::optional<Verdict> StateReview::go_on_inquiring(std::int64_t step, Trials& t
   using enum Inquiry::Answer;
   Inquiry& inquiry = inquiry_.value();
   const Progress::Point anchor = progress_.trusted().back();
+  trials.measure();
   const double older_loss = trials.mean_over_ranks(trials.evaluate_plan(anchor_slot()));
   Inquiry::Answer answer = inquiry.add(trials.mean_over_ranks(trials.own_loss()), older_loss);
   if (answer == open) return std::nullopt;

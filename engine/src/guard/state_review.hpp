@@ -19,8 +19,13 @@ class StateReview {
   StateReview(Guard& guard, Communicator& communicator, detail::Adapter& adapter,
               const RestorePoints& points, const double& experiments);
 
+  /// Before the first batch of a run that does not resume. It lets in again what returns in place
+  /// have excluded, if those were made under another recipe.
+  void begin_run();
   /// Before each batch. Local.
-  void begin_batch();
+  void begin_batch(bool in_place);
+  /// After each verdict. Local.
+  void note_verdict(const Verdict& verdict);
   /// Whether the record covers this batch, or the guard only watches.
   bool follows() const { return follows_; }
   /// The run goes on from a state that was loaded. Local.
@@ -36,9 +41,9 @@ class StateReview {
   /// The verdict on a state that has failed from one step to the next.
   Verdict after_sudden_damage(const Event& event, const std::string& why, Trials* trials,
                               double limit);
-  /// The same for batches that were refused in a row and could not be tested. Empty if a return
-  /// has shown that they are data.
-  std::optional<Verdict> after_refusals(const Event& event);
+  /// The same for batches that were refused in a row and could not be taken apart. Empty if older
+  /// weights or a return have shown that they are data.
+  std::optional<Verdict> after_refusals(const Event& event, Trials* trials);
 
   Trials::Slot oldest_slot() const;
   std::optional<KnownBatch> known_batch() const;
@@ -63,6 +68,8 @@ class StateReview {
   bool is_of_the_data(const Event& event);
   void accept(std::int64_t step);
   void set_cap(std::optional<double> cap, const std::string& why);
+  void take_back_exclusions(const std::string& why);
+  void record_return(RecoveryLine line, Rollback& rollback);
   Event setback() const;
   std::optional<Verdict> go_back(const Damage& damage, Event event, const std::string& why,
                                  bool is_grave);
@@ -81,6 +88,10 @@ class StateReview {
 
   std::int64_t batch_ = 0;
   bool follows_ = false;
+  bool in_place_ = false;
+  // Since the last return, the batches that a return in place would have to name.
+  BatchSet trained_;
+  BatchSet overflowed_;
   std::optional<Inquiry> inquiry_;
   bool inquiry_is_sudden_ = false;
   int worse_on_new_data_ = 0;

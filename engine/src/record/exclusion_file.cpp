@@ -122,7 +122,9 @@ std::pair<ExclusionRecord, TextLayout> parse_exclusions(std::string_view bytes,
 }
 
 int version_for(const ExclusionLine& line) {
-  if (std::holds_alternative<RecoveryLine>(line)) return version_with_recovery;
+  const auto* skip = std::get_if<SkipLine>(&line);
+  if (std::holds_alternative<RecoveryLine>(line) || (skip != nullptr && skip->keeps_generators))
+    return version_with_recovery;
   return std::holds_alternative<IncludeLine>(line) ? version_with_includes
                                                    : first_exclusions_version;
 }
@@ -270,10 +272,23 @@ void ExclusionFile::go_on_with(std::unique_ptr<AppendFile> file, std::string byt
   file_ = std::move(file);
 }
 
+void ExclusionFile::put_shown_order_in_header() {
+  const std::optional<DataOrder> shown = std::exchange(shown_order_, std::nullopt);
+  if (!shown || !parse_exclusions(bytes_, path_).first.exclusions.lines().empty()) return;
+  bool is_news = false;
+  for (const auto& [key, member] : data_order_fields) {
+    if (!((*shown).*member) || order_.*member == (*shown).*member) continue;
+    order_.*member = (*shown).*member;
+    is_news = true;
+  }
+  if (is_news) write_anew({});
+}
+
 void ExclusionFile::append(std::span<const ExclusionLine> lines) {
   if (lines.empty()) return;
   lock_->keep();
   if (!file_ || file_->was_replaced() || file_->size() != bytes_.size()) repair();
+  put_shown_order_in_header();
   try {
     write(lines);
   } catch (const Error&) {
@@ -343,11 +358,16 @@ void ExclusionFile::repair() {
 std::filesystem::path ExclusionFile::start_over(std::string_view old_bytes,
                                                 std::span<const ExclusionLine> lines) {
   std::filesystem::path copy = EarlierFiles(path_, *files_).add(old_bytes);
+  write_anew(lines);
+  return copy;
+}
+
+void ExclusionFile::write_anew(std::span<const ExclusionLine> lines) {
+  file_.reset();
   std::string bytes = format_exclusions(&order_, lines, {});
   files_->replace(path_, bytes);
   auto [written, layout] = parse_exclusions(bytes, path_);
   go_on_with(open_file(), std::move(bytes), written, layout);
-  return copy;
 }
 
 void ExclusionFile::write(std::span<const ExclusionLine> lines) {

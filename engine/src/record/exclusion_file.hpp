@@ -47,6 +47,9 @@ class ExclusionFile {
 
   /// What the file held when it was opened.
   const ExclusionRecord& record() const { return record_; }
+  /// What the data shows of its order. The header gets it with the first line, if there is none
+  /// yet.
+  void learn_order(const DataOrder& order) { shown_order_ = order; }
   /// The lines are on disk when this returns. Throws Error and leaves none of them if not.
   void append(std::span<const ExclusionLine> lines);
   /// The lock is held and all lines are on disk when this returns. Throws Error if not.
@@ -57,12 +60,15 @@ class ExclusionFile {
   void go_on_with(std::unique_ptr<AppendFile> file, std::string bytes, ExclusionRecord& found,
                   TextLayout layout);
   void repair();
+  void put_shown_order_in_header();
   std::filesystem::path start_over(std::string_view old_bytes,
                                    std::span<const ExclusionLine> lines);
+  void write_anew(std::span<const ExclusionLine> lines);
   void write(std::span<const ExclusionLine> lines);
 
   std::filesystem::path path_;
   DataOrder order_;
+  std::optional<DataOrder> shown_order_;
   Files* files_;
   std::function<void(std::string_view)> tell_;
   std::optional<WriterLock> lock_;

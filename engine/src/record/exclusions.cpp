@@ -198,6 +198,23 @@ const SkipLine* Exclusions::skip_at(std::int64_t batch) const {
   return &std::get<SkipLine>(lines_[found->second]);
 }
 
+Kept Exclusions::kept_of(std::int64_t batch) const {
+  if (!contains(batch)) return Kept::nothing;
+  if (const SkipLine* skip = skip_at(batch); skip != nullptr && skip->keeps_generators)
+    return Kept::generators;
+  const auto holds_it = [&](BatchRange range) {
+    return range.first <= batch && batch <= range.last;
+  };
+  // Without going back in the data, each batch comes once, so superseded returns count too.
+  for (const RecoveryLine* line : steering()) {
+    if (!line->in_place) continue;
+    if (std::ranges::any_of(line->in_place->trained, holds_it))
+      return Kept::generators_and_schedule;
+    if (std::ranges::any_of(line->in_place->overflowed, holds_it)) return Kept::generators;
+  }
+  return Kept::nothing;
+}
+
 std::vector<const RollbackLine*> Exclusions::rollbacks() const {
   std::vector<const RollbackLine*> in_force;
   in_force.reserve(rollbacks_.size());

@@ -100,6 +100,7 @@ Json typed_line_json(const SkipLine& line) {
                {"batch_in_epoch", line.batch_in_epoch}};
   put_event_fields(json, line.event, Action::skip);
   if (line.rank_count != 1) json["rank_count"] = line.rank_count;
+  if (line.keeps_generators) json["keeps_generators"] = true;
   for (const FlaggedValue& flag : line.flags) {
     Json entry = {{"signal", flag.signal}};
     if (flag.rank) entry["rank"] = *flag.rank;
@@ -114,6 +115,7 @@ SkipLine get_skip_line(const Fields& fields) {
                 .rank_count = get_count_field(fields, "rank_count")};
   fields.read("epoch", line.epoch);
   fields.read("batch_in_epoch", line.batch_in_epoch);
+  fields.read("keeps_generators", line.keeps_generators);
   if (!fields.has("flags")) return line;
   for_each_object(fields, "flags", [&](const Fields& flag) {
     if (flag.has("rank") && !is_rank_number(flag.at("rank"))) flag.refuse("rank", "a rank number");
@@ -201,6 +203,35 @@ DroppedSample get_sample(const Fields& fields, int rank_count) {
   return sample;
 }
 
+constexpr std::array in_place_fields{std::pair{"trained", &InPlace::trained},
+                                     std::pair{"overflowed", &InPlace::overflowed}};
+
+Json in_place_json(const InPlace& in_place) {
+  Json json = {{"given_rate", in_place.given_rate}};
+  for (const auto& [key, member] : in_place_fields) {
+    for (const BatchRange range : in_place.*member) {
+      json[key].push_back({{"first", range.first}, {"last", range.last}});
+    }
+  }
+  return json;
+}
+
+InPlace get_in_place(const Fields& fields) {
+  InPlace in_place;
+  fields.read("given_rate", in_place.given_rate);
+  if (!std::isfinite(in_place.given_rate)) fields.refuse("given_rate", "finite");
+  for (const auto& [key, member] : in_place_fields) {
+    if (!fields.has(key)) continue;
+    std::vector<BatchRange>& ranges = in_place.*member;
+    for_each_object(fields, key, [&](const Fields& range) {
+      ranges.push_back(get_range_fields(range));
+      if (ranges.size() > 1 && ranges.back().first <= ranges[ranges.size() - 2].last)
+        range.refuse("first", "above the last of the range before it");
+    });
+  }
+  return in_place;
+}
+
 Json typed_line_json(const RecoveryLine& line) {
   using enum RecoveryLine::Kind;
   Json json = {{"type", recovery_types.at(static_cast<std::size_t>(line.kind))},
@@ -211,6 +242,7 @@ Json typed_line_json(const RecoveryLine& line) {
     json["attempt"] = line.attempt;
   }
   if (line.cap) json["cap"] = *line.cap;
+  if (line.in_place) json["in_place"] = in_place_json(*line.in_place);
   if (!line.layer.empty()) json["layer"] = line.layer;
   if (line.kind == go_back) put_event_fields(json, line.event, Action::rollback);
   if (line.kind == finding) put_event_fields(json, line.event, Action::observe);
@@ -242,6 +274,7 @@ RecoveryLine get_recovery_line(const Fields& fields, RecoveryLine::Kind kind) {
     line.event = get_event_fields(fields, line.batch, Action::rollback);
     line.batch = get_batch_field(fields, "to_batch");
     if (line.batch > line.event.batch) fields.refuse("to_batch", "at most batch");
+    if (fields.has("in_place")) line.in_place = get_in_place(fields.object("in_place"));
   }
   if (kind == samples) {
     for_each_object(fields, "samples", [&](const Fields& sample) {

@@ -81,6 +81,7 @@ std::string SharedRecord::open() {
     const auto path = exclusion_path(options_.excluded);
     given = read_exclusions(path);
     require_same_order(path, given->order, options_.data_order);
+    given_order_ = given->order;
   }
   std::span<const ExclusionLine> own;
   if (!options_.directory.empty()) {
@@ -95,12 +96,30 @@ std::string SharedRecord::open() {
   if (given) {
     warn(*given);
     fresh = lines_to_take_over(given->exclusions.lines(), own);
-    if (file_) file_->append(fresh);
+    if (file_) {
+      file_->learn_order(given->order);
+      file_->append(fresh);
+    }
   }
   std::string text;
   for (const ExclusionLine& line : own) text += dump_json(line_to_json(line)) + "\n";
   for (const ExclusionLine& line : fresh) text += dump_json(line_to_json(line)) + "\n";
   return text;
+}
+
+void SharedRecord::note_order(DataOrder shown) {
+  for (const auto& [key, member] : data_order_fields) {
+    if (options_.data_order.*member) (shown.*member).reset();
+  }
+  if (file_) file_->learn_order(shown);
+  if (exclusions_.ranges().empty()) return;
+  detail::on_rank_zero(communicator_, [&] {
+    require_same_order(options_.excluded, given_order_, shown);
+    if (file_) {
+      require_same_order(options_.directory / exclusion_file_name, file_->record().order, shown);
+    }
+    return std::string();
+  });
 }
 
 void SharedRecord::append(std::span<const ExclusionLine> lines) {

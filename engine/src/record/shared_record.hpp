@@ -23,6 +23,9 @@ class SharedRecord {
   ~SharedRecord() { secure_at_end(); }
 
   const Exclusions& exclusions() const { return exclusions_; }
+  /// Collective. What the data itself shows of the fields that the option `data_order` leaves open.
+  /// Throws InputError on every rank if batches were excluded under another order.
+  void note_order(DataOrder shown);
   /// Collective. No rank returns before the lines are on disk; if they cannot be, all throw.
   void append(std::span<const ExclusionLine> lines);
   /// The same with no collective, for a line that no rank acts on. A failure is only told.
@@ -51,6 +54,8 @@ class SharedRecord {
   std::optional<PinnedFolder> folder_;
   std::filesystem::path told_place_;
   std::optional<ExclusionFile> file_;
+  // The order in the file that the option `excluded` names.
+  DataOrder given_order_;
   std::optional<std::string> takeover_;
   // The process that is yet to secure the record at its end. A forked child is not.
   std::optional<pid_t> owner_;

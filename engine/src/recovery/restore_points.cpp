@@ -65,9 +65,11 @@ void RestorePoints::publish() {
   guard_.set_restore_points(std::move(points));
 }
 
-std::optional<std::int64_t> RestorePoints::nearest(std::int64_t batch) const {
+std::optional<std::int64_t> RestorePoints::nearest(std::int64_t batch, bool in_memory) const {
   std::vector<std::int64_t> points = snapshots_.batches();
-  points.insert(points.end(), checkpoints_.batches().begin(), checkpoints_.batches().end());
+  if (!in_memory) {
+    points.insert(points.end(), checkpoints_.batches().begin(), checkpoints_.batches().end());
+  }
   if (points.empty()) return std::nullopt;
   std::ranges::sort(points);
   const auto after = std::ranges::upper_bound(points, batch);
@@ -145,7 +147,7 @@ bool RestorePoints::start(bool resumes) {
   return true;
 }
 
-void RestorePoints::roll_back(const Rollback& rollback) {
+void RestorePoints::roll_back(const Rollback& rollback, bool in_place) {
   guard_.meet();
   kept_.reset();
   std::int64_t in_memory = -1;
@@ -160,7 +162,7 @@ void RestorePoints::roll_back(const Rollback& rollback) {
     follow_up(*loaded_checkpoint_);
   } else if (in_memory >= 0) {
     checkpoints_.wait_or_tell();
-    const std::string& guard_state = snapshots_.load(in_memory);
+    const std::string& guard_state = snapshots_.load(in_memory, in_place);
     detail::on_every_rank(communicator_, [&] { guard_.load(guard_state); });
     checkpoints_.forget_after(in_memory);
   } else {
@@ -199,7 +201,7 @@ void RestorePoints::undo_changes() {
     snapshots_.load(snapshots_.batches().back());
   }
   if (!std::exchange(kept_, std::nullopt)) return;
-  state_.load_snapshot(slot_for_changes);
+  state_.load_snapshot(slot_for_changes, false);
   state_.free_snapshot(slot_for_changes);
 }
 

@@ -26,8 +26,8 @@ class RestorePoints {
   bool has_passed_over() const { return checkpoints_.has_passed_over(); }
 
   const Snapshots& snapshots() const { return snapshots_; }
-  /// The newest point of either kind at or before a batch, or else the oldest that there is.
-  std::optional<std::int64_t> nearest(std::int64_t batch) const;
+  /// The newest point at or before a batch, or else the oldest that there is.
+  std::optional<std::int64_t> nearest(std::int64_t batch, bool in_memory) const;
 
   bool checkpoint_due() const { return checkpoints_.due(); }
   bool snapshot_due() const { return snapshots_.due(); }
@@ -49,8 +49,9 @@ class RestorePoints {
   /// The same, where another error is on its way. A failure is only told.
   void wait_or_tell();
 
-  /// To the point that a verdict names, or an older one if that is damaged.
-  void roll_back(const Rollback& rollback);
+  /// To the point that a verdict names, or an older one if that is damaged. `in_place` needs a
+  /// snapshot.
+  void roll_back(const Rollback& rollback, bool in_place = false);
   /// Marks what was changed since that rollback as meant to stay.
   void keep_changes();
   bool has_kept_changes() const { return kept_.has_value(); }

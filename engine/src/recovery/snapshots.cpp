@@ -220,9 +220,9 @@ std::optional<std::string> Snapshots::take() {
   return fault_of_any_rank(communicator_, own_fault);
 }
 
-const std::string& Snapshots::load(std::int64_t batch) {
+const std::string& Snapshots::load(std::int64_t batch, bool in_place) {
   const Point& point = points_.at(batch);
-  state_.load_snapshot(point.slot);
+  state_.load_snapshot(point.slot, in_place);
   return point.guard_state;
 }
 

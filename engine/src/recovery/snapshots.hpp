@@ -33,7 +33,7 @@ class Snapshots {
   std::optional<std::int64_t> fresh_batch() const;
   std::optional<int> slot_at(std::int64_t batch) const;
   /// Collective. Returns the guard's state, which the caller loads.
-  const std::string& load(std::int64_t batch);
+  const std::string& load(std::int64_t batch, bool in_place = false);
   /// The run has gone back to `batch`, so later points are of a history that it has left.
   void forget_after(std::int64_t batch);
   /// The run goes on from a state that came from elsewhere.

@@ -72,8 +72,8 @@ class BatchRunner:
 
                 probe = stack.enter_context(detect_anomaly(self._model, stop=False))
             for number, part in enumerate(parts, 1):
-                with self._unsynced() if number < len(parts) and self._replicas else nullcontext():
-                    self._train_on(part)
+                with self.unsynced() if number < len(parts) and self._replicas else nullcontext():
+                    self._train_on(part, number == len(parts))
         return str(probe.finding or "") if probe else ""
 
     def trained_losses(self) -> list[list[float]]:
@@ -95,7 +95,7 @@ class BatchRunner:
                 _reshard(self._model)
         return losses
 
-    def _train_on(self, part: Part) -> None:
+    def _train_on(self, part: Part, is_last: bool) -> None:
         guarded, factor = self._guarded, part[3]
         losses = self._forward(part)
         if not losses.requires_grad:
@@ -110,7 +110,7 @@ class BatchRunner:
         if guarded.communicator.size > 1 and not guarded.gradients.has("local"):
             # A rank whose function has failed would never come to the wrapper's collectives.
             guarded.run.meet()
-        (guarded.scaler.scaler.scale(loss) if guarded.scaler else loss).backward()
+        guarded.stack.backward(loss, is_last)
 
     def _forward(self, part: Part) -> Tensor:
         held, micro_batch, places, _ = part
@@ -136,12 +136,12 @@ class BatchRunner:
                 if state is None:
                     raise
                 generators.restore(state)
-        with self._unsynced():
+        with self.unsynced():
             losses = self._forward(part).detach()
         self._needs_autograd = True
         return losses
 
-    def _unsynced(self) -> AbstractContextManager[object]:
+    def unsynced(self) -> AbstractContextManager[object]:
         stack = ExitStack()
         for each in self._replicas:
             stack.enter_context(each.no_sync())

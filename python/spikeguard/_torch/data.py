@@ -24,6 +24,7 @@ from .._errors import InputError
 from .communicators import Communicator
 from .samples import DatasetIndices
 from .undo import Generators, storable
+from .wrapping import is_of_class
 
 # Of an epoch's beginning, and of each tensor or container in it.
 _ITEMS_TO_KNOW_AGAIN = 2
@@ -32,14 +33,18 @@ _VALUES_TO_KNOW_AGAIN = 256
 
 def order_state(loader: object, generators: Generators) -> dict[str, Any]:
     """All that decides which order a loader draws next."""
+    counter = _epoch_counter(loader)
     return {
         "random": storable(generators.state()),
         "own": [each.get_state() for each in _own_generators(loader)],
-        "workers_started": getattr(loader, "_iterator", None) is not None,
-    }
+        "workers_started": getattr(_inner(loader), "_iterator", None) is not None,
+    } | ({"epoch": getattr(loader, counter)} if counter else {})
 
 
 def restore_order(loader: Any, generators: Generators, state: dict[str, Any]) -> None:
+    if (counter := _epoch_counter(loader)) and "epoch" in state:
+        setattr(loader, counter, state["epoch"])
+    wrapper, loader = loader, _inner(loader)
     # Persistent workers draw a seed when they start, so only then.
     if getattr(loader, "persistent_workers", False):
         if not state["workers_started"]:
@@ -47,12 +52,13 @@ def restore_order(loader: Any, generators: Generators, state: dict[str, Any]) ->
         elif loader._iterator is None:
             iter(loader)
     generators.restore(state["random"])
-    for generator, saved in zip(_own_generators(loader), state["own"], strict=False):
+    for generator, saved in zip(_own_generators(wrapper), state["own"], strict=False):
         generator.set_state(saved.cpu())
 
 
 def data_order_of(loader: object, draws_per_batch: int) -> dict[str, int]:
     """The fields of the option `data_order` that a DataLoader shows."""
+    loader = _inner(loader)
     if not isinstance(loader, DataLoader):
         return {}
     order = {"seed": getattr(loader.sampler, "seed", None)}
@@ -64,7 +70,22 @@ def data_order_of(loader: object, draws_per_batch: int) -> dict[str, int]:
 
 
 def can_seek(loader: object) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    # Accelerate's loaders have the methods even where they cannot carry them out.
+    has_methods = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    return has_methods and getattr(loader, "use_stateful_dataloader", True)
+
+
+def _epoch_counter(loader: object) -> str | None:
+    """The loaders of Accelerate and Fabric count their passes, and shuffle by that count."""
+    if is_of_class(loader, "DataLoaderAdapter"):
+        return "iteration"
+    return "_num_iter_calls" if is_of_class(loader, "_FabricDataLoader") else None
+
+
+def _inner(loader: Any) -> Any:
+    if is_of_class(loader, "DataLoaderShard"):
+        return loader.base_dataloader
+    return loader._dataloader if is_of_class(loader, "_FabricDataLoader") else loader
 
 
 def take(iterator: Iterator[Any], count: int) -> Iterator[Any]:
@@ -85,6 +106,7 @@ def drop(iterator: Iterator[Any], count: int, at_least: int, dropped: int = 0) -
 
 def certain_length(loader: object) -> int:
     """How many items the loader is sure to give. A stream's `len` may be a guess."""
+    loader = _inner(loader)
     if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
         try:
             return len(loader)
@@ -112,6 +134,7 @@ class Cursor:
         self._order_is_declared = order_is_declared
         # Set by a guard that may have to name single samples.
         self.indices: DatasetIndices | None = None
+        self.items_are_numbers = False
         self._count = 1
         self._loader: Any = None
         self._iterator: Iterator[Any] | None = None
@@ -125,7 +148,7 @@ class Cursor:
         if self._target is not None:
             return self._target
         return {
-            "order": self._order(),
+            "order": self.order(),
             "replicas": self._replicas(),
             "length": certain_length(self._loader) // self._count,
             "now": order_state(self._loader, self._generators),
@@ -157,19 +180,20 @@ class Cursor:
         self._communicator.together(lambda: self._seek(target, batch_in_epoch))
         self._target = None
 
-    def draw(self) -> list[Any]:
-        """The items of the next batch, or as many as are left."""
+    def draw(self, count: int) -> list[Any]:
+        """The next items, or as many as are left."""
         if self._iterator is None:
             self._epoch_start = order_state(self._loader, self._generators)
             self._iterator, self._first_items = self._iterate(), []
-        items = self._take(self._count)
+        items = self._take(count)
         self._has_ended = not items
+        self.items_are_numbers = all(isinstance(each, int | None) for each in items)
         return items
 
     def _iterate(self) -> Iterator[Any]:
         return iter(self._loader) if self.indices is None else self.indices.iterate(self._loader)
 
-    def _order(self) -> dict[str, int]:
+    def order(self) -> dict[str, int]:
         return data_order_of(self._loader, self._count * self._communicator.size)
 
     def _replicas(self) -> int | None:
@@ -184,7 +208,7 @@ class Cursor:
             self.indices.note_draw(len(items))
         if self._first_items is not None and len(self._first_items) < _ITEMS_TO_KNOW_AGAIN:
             wanted = _ITEMS_TO_KNOW_AGAIN - len(self._first_items)
-            self._first_items += [list(_checksums(item)) for item in items[:wanted]]
+            self._first_items += [list(checksums(item)) for item in items[:wanted]]
         return items
 
     def _keep_own_generators(self, target: dict[str, Any], change: RankChange) -> None:
@@ -221,7 +245,7 @@ class Cursor:
             self._generators.restore(target["now"]["random"])
 
     def _require_same_order(self, target: dict[str, Any]) -> None:
-        saved, order = dict(target["order"]), self._order()
+        saved, order = dict(target["order"]), self.order()
         change: RankChange | None = target.get("rank_change")
         if change and "global_batch_size" in saved and "global_batch_size" in order:
             # Several ranks may draw the same samples, as under tensor parallelism.
@@ -281,10 +305,17 @@ class Cursor:
         )
 
 
-def for_another_rank(state: dict[str, Any], saved_ranks: int, ranks: int) -> dict[str, Any]:
+def for_another_rank(
+    state: dict[str, Any], saved_ranks: int, ranks: int, generators: Generators
+) -> dict[str, Any]:
     """What holds for all ranks in a `Cursor.state`."""
     size = state["order"].get("global_batch_size")
     common = {"order": {} if size is None else {"global_batch_size": size}}
+    if saved_ranks == ranks and "epoch" in (state.get("now") or ()):
+        # Accelerate and Fabric save one rank's state, and deal one order out to all.
+        own = {"random": storable(generators.state())}
+        moments = {key: state[key] and state[key] | own for key in ("now", "epoch_start")}
+        return state | moments | {"first_items": None}
     if saved_ranks == ranks:
         return common
     change = RankChange(saved_ranks=saved_ranks, loaders_differed=True, items_differed=True)
@@ -293,12 +324,12 @@ def for_another_rank(state: dict[str, Any], saved_ranks: int, ranks: int) -> dic
     )
 
 
-def _checksums(item: object) -> Iterator[int]:
+def checksums(item: object) -> Iterator[int]:
     """One for each value in it that can be told from another."""
     if isinstance(item, Mapping | list | tuple):
         values = item.values() if isinstance(item, Mapping) else item
         for each in islice(values, _VALUES_TO_KNOW_AGAIN):
-            yield from _checksums(each)
+            yield from checksums(each)
     elif isinstance(item, str | bytes | int | float | np.generic):
         yield zlib.crc32(ascii(item).encode())
     elif (type(item) is Tensor and item.layout == torch.strided and not item.is_meta) or (
@@ -313,6 +344,8 @@ def _checksums(item: object) -> Iterator[int]:
 
 def _own_generators(loader: object) -> list[Any]:
     holders = [loader, getattr(loader, "sampler", None)]
-    holders.append(getattr(getattr(loader, "batch_sampler", None), "sampler", None))
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    # Accelerate deals out the batches of an inner one.
+    holders.append(getattr(getattr(batch_sampler, "batch_sampler", batch_sampler), "sampler", None))
     generators = (getattr(holder, "generator", None) for holder in holders)
     return [each for each in generators if hasattr(each, "get_state")]

@@ -63,6 +63,8 @@ class Gradients:
         self._model, self._optimizers = model, optimizers
         self._communicator, self._placement, self._otherwise = communicator, placement, otherwise
         self._scanned: dict[Placement, ScanResult] = {}
+        # Set for a pass that was not meant to make any, so that its zeros are not judged.
+        self.are_absent = False
         self._sort_parameters()
 
     def parameters(self, placement: Placement) -> list[Tensor]:
@@ -101,8 +103,14 @@ class Gradients:
             self._scanned[first.placement] = first.share_of(result)
         return values
 
+    def let_go(self) -> None:
+        """Keeps nothing of a check that would hold on to memory during the step."""
+
+    def exist(self) -> bool:
+        return any(each.grad is not None for each in self.named_parameters().values())
+
     def has(self, placement: Placement) -> bool:
-        return bool(self._groups_of(placement))
+        return not self.are_absent and bool(self._groups_of(placement))
 
     def scan(self, placement: Placement) -> ScanResult:
         if placement in self._scanned:

@@ -15,10 +15,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from .._errors import Error, InputError, RankFailure
 from .._options import RunOptions, require_count
-from .._verdict import Position, Verdict
+from .._verdict import Position, Verdict, waiting_verdict
+from .batch_loop import BatchLoop
 from .batch_runner import BatchRunner
 from .communicators import DEFAULT_DEADLINE, MpiCommunicator, describe_error, find_communicator
-from .data import certain_length, for_another_rank
+from .data import for_another_rank
 from .gradients import Placement
 from .guarded_model import GuardedModel, Number
 from .saving import Saving, Stateful, Store
@@ -42,7 +43,10 @@ class Guard:
     newest when it is created, and can roll back. With `snapshot_every`, it can roll back to copies
     in each rank's memory, of at most `snapshot_memory` bytes. Both also hold the `extra_state`.
 
-    With `recover`, it finds the cause of a trouble by experiment and mends that; see `run`.
+    With `recover`, it finds the cause of a trouble by experiment and mends that; see `run`. Where
+    the data cannot be read again, it goes back in place and excludes the batches in between.
+
+    It takes the models and optimizers of Accelerate, Lightning Fabric and DeepSpeed as they are.
     """
 
     def __init__(
@@ -86,12 +90,17 @@ class Guard:
             saving=self._saving,
         )
         self._cursor = self._guarded.cursor
-        self._runner = BatchRunner(model, self._guarded)
-        self._holds_batch = self._accumulates = False
+        self._runner = BatchRunner(self._guarded.stack.model, self._guarded)
+        self._loop: BatchLoop | None = None
+        # A micro-batch of a stack that accumulates was dropped, and its batch is yet to end.
+        self._drop_reason: str | None = None
         # The argument that makes the guard go back in the data, if there is one.
-        self._goes_back_by = (
-            "checkpoint_every" if checkpoint_every else "snapshot_every" if snapshot_every else ""
-        ) or ("store" if store is not None else "recover" if self._saving.recovers else "")
+        asked = {
+            "checkpoint_every": checkpoint_every,
+            "snapshot_every": snapshot_every and not self._saving.recovers,
+            "store": store is not None,
+        }
+        self._rereads_by = next((name for name, is_set in asked.items() if is_set), "")
         self._weights_version: int | None = self._version_of_weights()
         if isinstance(self._guarded.communicator, MpiCommunicator):
             # Under mpirun, a rank that ends early would leave the others waiting.
@@ -128,37 +137,12 @@ class Guard:
         With `accumulate`, a batch is a list of that many items. The epoch ends on all ranks when
         any has no more data. After a resume or rollback it goes on from the restored place.
         """
-        count = 1 if accumulate is None else accumulate
-        require_count("accumulate", count, 1)
-        self._begin_loop(loader, count)
-        certain = self._batches_on_all_ranks(loader, count)
-        items: list[Any] = []
-
-        def follow() -> None:
-            if self._cursor.is_moving:
-                self._cursor.follow(self.position.batch_in_epoch)
-
-        def draw() -> str:
-            nonlocal items
-            items = self._cursor.draw()
-            if certain is not None and self.position.batch_in_epoch >= certain:
-                return self._compare_draws(len(items))
-            return "batch" if items else "nothing"
-
-        guarded = self._guarded
-        while not (guarded.is_closed and self.stopped) and guarded.run.next_batch(follow, draw):
-            self._holds_batch, self._weights_version = True, None
-            self._accumulates = accumulate is not None
-            try:
-                yield items[0] if accumulate is None else items
-            finally:
-                unjudged, self._holds_batch = self._holds_batch, False
-                self._accumulates = False
-            if unjudged:
-                raise InputError(
-                    "each batch needs one call of step or check; to accumulate gradients, "
-                    "use batches(loader, accumulate=n)"
-                )
+        if accumulate is not None:
+            require_count("accumulate", accumulate, 1)
+        self._loop = BatchLoop(self._guarded, loader, accumulate, self._rereads_by)
+        for batch in self._loop:
+            self._weights_version = None
+            yield batch
 
     def observe(
         self,
@@ -188,6 +172,12 @@ class Guard:
         """
         if self._saving.recovers:
             raise InputError("with recover the guard sets the rate of a step, so use step or run")
+        if why_not := self._guarded.stack.why_not_check:
+            raise InputError(f"{why_not}, so use step or run")
+        if self._guarded.stack.takes_micro_batch():
+            return waiting_verdict(self.position.batch)
+        if self._drop_reason is not None:
+            return self._carry_out_drop()
         self._close_batch()
         return self._guarded.check()
 
@@ -202,18 +192,28 @@ class Guard:
         `loss` may be a function that runs the forward and backward pass and returns the loss. After
         a NaN or infinity it is then run again, to find where that was born. An optimizer that needs
         a closure, as LBFGS does, runs it as often as it likes, with the results averaged.
+
+        Where Accelerate or DeepSpeed accumulates, call it for each micro-batch. Only the last one's
+        verdict can be `applied`, and the others have the `reason` "accumulating".
         """
-        run_pass = None
+        run_pass, stack = None, self._guarded.stack
+        if callable(loss) and stack.accumulation() > 1:
+            # It is one micro-batch of several, which cannot be run again by itself.
+            loss = loss()
         if callable(loss):
             run_pass = partial(self._run_pass, lambda: self.observe(loss(), weight, signals))
-        elif self._guarded.needs_closure:
+        elif stack.needs_closure:
             raise InputError(
                 "this optimizer runs a batch several times, so give step a function that runs it"
             )
         else:
             self.observe(loss, weight, signals)
+        if run_pass is None and stack.takes_micro_batch():
+            return waiting_verdict(self.position.batch)
+        if self._drop_reason is not None:
+            return self._carry_out_drop()
         self._close_batch()
-        return self._guarded.run.step(run_pass)
+        return self._guarded.judge(lambda: self._guarded.run.step(run_pass))
 
     def run(
         self,
@@ -231,15 +231,34 @@ class Guard:
         """
         if not callable(loss_of):
             raise InputError(f"loss_of is of type {type(loss_of).__name__}, but must be a function")
-        if self._accumulates and not isinstance(batch, list | tuple):
+        is_list = self._loop is not None and self._loop.holds_list
+        if is_list and not isinstance(batch, list | tuple):
             raise InputError("with accumulate, give run the list of items that batches gave")
+        if not is_list and (count := self._guarded.stack.accumulation()) > 1:
+            raise InputError(f"run takes a whole batch, so use batches(loader, accumulate={count})")
         self._close_batch()
         try:
-            with self._runner.holding(loss_of, batch if self._accumulates else [batch], select):
-                return self._guarded.run.run(self._runner)
+            with self._runner.holding(loss_of, batch if is_list else [batch], select):
+                return self._guarded.judge(lambda: self._guarded.run.run(self._runner))
         except BaseException:
             self._guarded.run.discard_batch()
             raise
+
+    def drop(self, reason: str) -> Verdict:
+        """In place of `step`: all ranks skip the batch and put it on record, as after this rank
+        has run out of memory. The others may call either.
+        """
+        self._drop_reason = str(reason)
+        if self._guarded.stack.takes_micro_batch():
+            return waiting_verdict(self.position.batch)
+        return self._carry_out_drop()
+
+    def _carry_out_drop(self) -> Verdict:
+        reason, self._drop_reason = str(self._drop_reason), None
+        # A step whose function has failed has taken the batch from the loop already.
+        if self._loop is not None:
+            self._loop.close_batch()
+        return self._guarded.judge(lambda: self._guarded.run.drop(reason))
 
     def announce_change(self) -> None:
         """Says that the loss changes on purpose with the next verdict. One rank's call is enough.
@@ -288,7 +307,9 @@ class Guard:
         rank, ranks = own["rank"]
         is_mine = (rank, ranks) == (communicator.rank, communicator.size)
         self._cursor.go_to(
-            own["data"] if is_mine else for_another_rank(own["data"], ranks, communicator.size)
+            own["data"]
+            if is_mine
+            else for_another_rank(own["data"], ranks, communicator.size, self._guarded.generators)
         )
         self._weights_version = self._version_of_weights()
 
@@ -310,12 +331,12 @@ class Guard:
             self._leave(error)
 
     def _close_batch(self) -> None:
-        if self._goes_back_by and not self._holds_batch:
-            raise InputError(f"with {self._goes_back_by}, each batch must come from guard.batches")
+        if not (self._loop and self._loop.close_batch()) and self._rereads_by:
+            raise InputError(f"with {self._rereads_by}, each batch must come from guard.batches")
         if self._weights_version not in (None, self._version_of_weights()):
             # Weights were loaded after the guard was made, and newer buffers with them.
             self._guarded.buffers.save_finite()
-        self._holds_batch, self._weights_version = False, None
+        self._weights_version = None
 
     def _run_pass(self, run_batch: Callable[[], None], probed: bool) -> str:
         if not probed:
@@ -326,36 +347,6 @@ class Guard:
         with detect_anomaly(self._model, stop=False) as probe:
             run_batch()
         return str(probe.finding or "")
-
-    def _begin_loop(self, loader: Iterable[Any], count: int) -> None:
-        if self._goes_back_by and isinstance(loader, Iterator):
-            raise InputError(
-                f"a rollback must read the data again, so with {self._goes_back_by} give batches a "
-                "loader or another iterable, and not an iterator or generator"
-            )
-        # As in a plain loop, iterating a loader again begins its next epoch.
-        if self.position.batch_in_epoch > 0 and not (self._cursor.is_moving or self.stopped):
-            self._guarded.run.end_epoch()
-        self._guarded.run.begin_loop()
-        self._cursor.start_epoch(loader, count)
-
-    def _batches_on_all_ranks(self, loader: object, count: int) -> int | None:
-        """None where the verdict's own all-reduce can tell that a rank has run out of data.
-
-        DDP and FSDP communicate before the verdict, so their ranks must know it earlier.
-        """
-        guarded = self._guarded
-        spread = guarded.gradients.has("replicated") or guarded.gradients.has("sharded")
-        if guarded.communicator.size == 1 or not spread:
-            return None
-        return min(guarded.communicator.share(certain_length(loader) // count))
-
-    def _compare_draws(self, items: int) -> str:
-        communicator = self._guarded.communicator
-        total, squares = communicator.sum([items, items**2])
-        if total > 0 and total**2 == squares * communicator.size:
-            return "batch"
-        return "surplus" if items * communicator.size > total else "nothing"
 
     def _version_of_weights(self) -> int:
         parameter = next(self._model.parameters(), None)

@@ -6,8 +6,6 @@ differ only in who draws the data and who steps the optimizer.
 
 from __future__ import annotations
 
-import inspect
-import json
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,13 +17,12 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from .. import _engine
-from .._errors import Error, InputError, report
+from .._errors import Error, InputError, TrainingSpikeException, report
 from .._options import engine_options
 from .._scan import TensorList
-from .._verdict import Position, Verdict
+from .._verdict import Event, Position, Verdict
 from .averaging import start_equal
 from .communicators import Communicator
 from .data import Cursor
@@ -33,8 +30,9 @@ from .gradients import Gradients, Placement
 from .non_finite_state import NonFiniteTensor, find_non_finite, live_buffers, non_finite_buffers
 from .samples import DatasetIndices
 from .saving import Saving
-from .scaler import LossScaler
-from .state.holders import Holders
+from .set_up_check import SetUpCheck
+from .stacks import Stack, stack_of
+from .state.holders import Holders, WeightView
 from .state.training_state import TrainingState
 from .tensors import local_part
 from .undo import Buffers, Generators
@@ -53,7 +51,7 @@ class GuardedModel:
         communicator: Communicator,
         options: Mapping[str, Any],
         *,
-        schedulers: Sequence[LRScheduler] = (),
+        schedulers: Sequence[Any] = (),
         scaler: GradScaler | None = None,
         placement: Placement | None = None,
         saving: Saving | None = None,
@@ -62,39 +60,55 @@ class GuardedModel:
         """Collective. A `framework` averages the gradients and keeps the checkpoints itself."""
         saving = saving or Saving()
 
-        def check_arguments() -> tuple[_engine.GuardOptions, Gradients]:
+        def check_arguments() -> tuple[_engine.GuardOptions, Stack, Gradients]:
             saving.check()
             checked = engine_options(options)
-            if checked.recover and framework:
-                raise InputError(f"recover cannot be used inside {framework}; use a Guard")
-            saving.recovers, saving.has_directory = checked.recover, bool(options.get("directory"))
-            if checked.asks_for_rollback() and not saving.has_restore_points:
+            saving.recovers = checked.recover
+            saving.has_directory = bool(options.get("directory")) and not framework
+            if checked.asks_for_rollback() and (framework or not saving.has_restore_points):
                 raise InputError(
-                    f"rollback cannot be done inside {framework}; use raise, with lookback"
+                    f"rollback cannot be done inside {framework}; use recover, which goes back "
+                    "by itself, or raise with lookback"
                     if framework
                     else "rollback needs checkpoint_every and directory, or snapshot_every"
                 )
+            stack = stack_of(model, optimizers, scaler)
+            if stack.weights is not None and saving.store not in (None, "folder"):
+                raise InputError('DeepSpeed\'s partitions can only be saved with store="folder"')
             otherwise: Placement = "replicated" if framework else "local"
-            return checked, Gradients(model, optimizers, communicator, placement, otherwise)
+            return checked, stack, stack.gradients(communicator, placement, otherwise)
 
-        checked, self.gradients = communicator.together(check_arguments)
+        checked, self.stack, self.gradients = communicator.together(check_arguments)
+        model, optimizers = self.stack.model, self.stack.optimizers
         self.communicator, self.optimizers = communicator, optimizers
-        self.signals = checked.signals()
+        self.signals, self.may_intervene = checked.signals(), checked.may_intervene()
+        self.on_event = options.get("on_event")
         self.buffers, self.generators = Buffers(model), Generators(model)
         self.buffers_aside = Buffers(model)
-        self.scaler = LossScaler(scaler, optimizers) if scaler and scaler.is_enabled() else None
+        self.scaler = self.stack.scaler
         is_declared = (options.get("data_order") or {}).get("global_batch_size") is not None
         self.cursor = Cursor(self.generators, communicator, is_declared)
         self.cursor.indices = DatasetIndices() if saving.recovers else None
-        steppers = [*schedulers, *([self.scaler.scaler] if self.scaler else [])]
+        self._model, self._schedulers = (
+            model,
+            self.stack.schedulers + _not_stepped_by(self.stack, schedulers),
+        )
+        weights = self.stack.weights
+        if weights is None and saving.leaves_out_frozen:
+            weights = WeightView(self.gradients.named_parameters())
         holders = Holders(
-            model, optimizers, steppers, saving.extra_state, self.buffers, self.cursor
+            model,
+            optimizers,
+            self._schedulers,
+            [self.scaler.scaler] if self.scaler else [],
+            saving.extra_state,
+            self.buffers,
+            self.cursor,
+            weights,
         )
         # A weak one, since a guard that is dropped should free its folder at once.
         myself = weakref.proxy(self)
         self.state = TrainingState(holders, communicator, lambda text: myself.run.tell(text))
-        self.needs_closure = any(map(_needs_closure, optimizers))
-        self._model, self._schedulers = model, schedulers
         self._observed: list[tuple[str, Number, Number]] = []
         self._random_states: dict[int, dict[str, Any]] = {}
         self._was_stopped = False
@@ -127,6 +141,9 @@ class GuardedModel:
                 f"the optimizer holds {len(outside)} parameters that the model does not. They are "
                 "saved, but the buffers of their module only if you give it in extra_state"
             )
+        self.set_up = SetUpCheck(model, optimizers, communicator, framework)
+        self._hooks.callback(self.set_up.close)
+        self.stack.take_over(self._hooks)
         if communicator.size > 1 and not framework and not self.gradients.has("sharded"):
             for optimizer in optimizers:
                 if hasattr(optimizer, "_optimizer_step_pre_hooks"):
@@ -163,11 +180,36 @@ class GuardedModel:
             raise InputError(f"the signal {signal!r} is not named in the option signals")
         self._observed.append((signal, _scalar(signal, value), _scalar("weight", weight)))
 
-    def check(self) -> Verdict:
-        """Collective. The verdict for a caller that steps by itself."""
-        verdict = self.run.check()
-        self._to_be_stepped = set(map(id, self.optimizers)) if verdict.applied else set()
+    def judge(self, decide: Callable[[], Verdict]) -> Verdict:
+        """Collective. Around each call for the engine's verdict on a batch that was run."""
+        self.set_up.may_step = False
+        try:
+            verdict = decide()
+        except TrainingSpikeException:
+            self.stack.end_without_step(False)
+            raise
+        finally:
+            self.set_up.may_step = False
+        if not verdict.applied:
+            self.stack.end_without_step(verdict.overflow)
+            self.stack.show_step(self.counts_as_step(verdict))
         return verdict
+
+    def check(self, rerun: object = None) -> Verdict:
+        """Collective. The verdict for a caller that steps by itself."""
+        verdict = self.judge(lambda: self.run.check(rerun))
+        self._to_be_stepped = set(map(id, self.optimizers)) if verdict.applied else set()
+        if verdict.applied:
+            self._allow_step()
+        return verdict
+
+    def counts_as_step(self, verdict: Verdict) -> bool:
+        """Whether the schedule moves on."""
+        return verdict.applied or (verdict.excluded and self.run.counts_as_step(verdict.batch))
+
+    def _allow_step(self) -> None:
+        self.set_up.allow_step(self.gradients)
+        self.stack.show_step(True)
 
     @contextmanager
     def stepping(self, lr_scale: float) -> Iterator[None]:
@@ -194,10 +236,6 @@ class GuardedModel:
         self.communicator.together(lambda: self.run.load_state(state))
         self._observed.clear()
 
-    def start_at(self, position: Position) -> None:
-        """Collective. Joins a run that was not guarded so far."""
-        self.load_state(json.dumps({**json.loads(self.run.save_state()), **vars(position)}))
-
     # The rest is what the engine asks for; `Adapter` in its adapter.hpp describes each request.
 
     def share_weights(self) -> None:
@@ -208,6 +246,7 @@ class GuardedModel:
     def take_observations(self) -> list[tuple[str, float, float]]:
         observed, self._observed = self._observed, []
         self.state.streams.hold_back_devices()
+        self.set_up.before_verdict(any(each[0] == "loss" for each in observed), self.gradients)
         if self.scaler is not None:
             self.scaler.unscale()
         tensors = [each for _, *pair in observed for each in pair if isinstance(each, Tensor)]
@@ -229,16 +268,28 @@ class GuardedModel:
         self._observed.clear()
 
     def clear_gradients(self) -> None:
-        for optimizer in self.optimizers:
-            optimizer.zero_grad()
-        if self.scaler is not None:
-            self.scaler.forget_batch()
+        self.gradients.let_go()
+        self.stack.clear_gradients()
 
     def remember_generators(self, moment: int) -> None:
         self._random_states[moment] = self.generators.state()
 
     def restore_generators(self, moment: int) -> None:
         self.generators.restore(self._random_states[moment])
+
+    def may_have_drawn_data(self, since: int) -> bool:
+        if not self.cursor.items_are_numbers:
+            return False
+        return self.generators.have_moved(self._random_states[since])
+
+    def announce(self, fields: dict[str, Any]) -> None:
+        """Its random draws would otherwise move those of rank 0 alone."""
+        assert self.on_event is not None
+        state = self.generators.state()
+        try:
+            self.on_event(Event(**fields))
+        finally:
+            self.generators.restore(state)
 
     def non_finite_tensors(self, remembered: bool, only_buffers: bool) -> list[NonFiniteTensor]:
         if only_buffers:
@@ -268,22 +319,26 @@ class GuardedModel:
         ]
 
     def step(self, lr_scale: float, evaluate: Callable[[], float] | None) -> None:
+        if not self.set_up.may_step:
+            self._allow_step()
         self._to_be_stepped.clear()
+        self.gradients.let_go()
         with self.stepping(lr_scale):
-            for optimizer in self.optimizers:
-                if evaluate and self.needs_closure and _needs_closure(optimizer):
-                    # LBFGS decorates its closure, which a function of the extension cannot bear.
-                    optimizer.step(partial(evaluate))
-                else:
-                    optimizer.step()
-        for scheduler in self._schedulers:
+            self.stack.step(evaluate)
+        self._step_each(self._schedulers[len(self.stack.schedulers) :])
+
+    def step_schedulers(self) -> None:
+        self.stack.show_step(True)
+        self._step_each(self._schedulers)
+
+    @staticmethod
+    def _step_each(schedulers: Sequence[Any]) -> None:
+        for scheduler in schedulers:
             scheduler.step()
 
 
-def _needs_closure(optimizer: object) -> bool:
-    step = getattr(optimizer, "step", None)
-    closure = inspect.signature(step).parameters.get("closure") if step else None
-    return closure is not None and closure.default is closure.empty
+def _not_stepped_by(stack: Stack, schedulers: Sequence[Any]) -> list[Any]:
+    return [each for each in schedulers if getattr(each, "scheduler", each) not in stack.schedulers]
 
 
 def _average_closure(

@@ -50,6 +50,8 @@ class Saving:
     # `recover` takes snapshots, and with a directory saves the best state if it gives up.
     recovers: bool = False
     has_directory: bool = False
+    # A framework keeps its own checkpoints, and its frozen weights may be far larger than the rest.
+    leaves_out_frozen: bool = False
 
     @property
     def has_checkpoints(self) -> bool:

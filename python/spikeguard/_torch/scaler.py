@@ -18,8 +18,14 @@ class LossScaler:
     def __init__(self, scaler: GradScaler, optimizers: Sequence[Optimizer]) -> None:
         self.scaler = scaler
         self._optimizers = optimizers
+        self._is_idle = False
 
     def unscale(self) -> None:
+        groups = (group for each in self._optimizers for group in each.param_groups)
+        # An unguarded run does not count a pass without gradients toward a larger scale.
+        self._is_idle = all(each.grad is None for group in groups for each in group["params"])
+        if self._is_idle:
+            return
         if self.scaler._scale is None:
             raise InputError("the guard has a scaler, so call scaler.scale(loss).backward()")
         for optimizer in self._optimizers:
@@ -31,7 +37,8 @@ class LossScaler:
 
     def update(self, overflow: bool) -> None:
         scale = self.scaler._scale
-        assert scale is not None
+        if scale is None or (self._is_idle and not overflow):
+            return
         self.scaler._per_optimizer_states[id(self._optimizers[0])]["found_inf_per_device"] = {
             scale.device: scale.new_full((), float(overflow))
         }

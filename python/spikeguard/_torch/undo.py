@@ -36,6 +36,13 @@ class Generators:
         version, words, gaussian = state["python"]
         random.setstate((version, tuple(words), gaussian))
 
+    def have_moved(self, since: dict[str, Any]) -> bool:
+        def plain(state: dict[str, Any]) -> object:
+            tensors = [each.tolist() for each in (state["torch"], *state["devices"])]
+            return tensors, storable(state["numpy"]), state["python"]
+
+        return plain(self.state()) != plain(since)
+
     def _accelerators(self) -> list[torch.device]:
         if self._devices is None:
             devices = dict.fromkeys(each.device for each in self._model.parameters())

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from .._torch.data import can_seek, drop, order_state, restore_order
 from .._torch.undo import Generators, storable
-from ._loop import wrap_method
+from .._torch.wrapping import is_of_class, require_attributes
+from ._loop import wrap_private
+from ._packages import TESTED
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -20,13 +23,14 @@ if TYPE_CHECKING:
 
 class DataPlace:
     def __init__(self, trainer: Trainer, module: LightningModule, undo: ExitStack) -> None:
-        self._trainer, self._generators = trainer, Generators(module)
+        self._trainer, self._module = trainer, module
         self._target: dict[str, Any] | None = None
         self._before_iter: list[dict[str, Any]] | None = None
         self._before_next: dict[str, Any] | None = None
         fit_loop = trainer.fit_loop
-        wrap_method(undo, fit_loop, "_load_combined_loader_states", self._before_first_iter)
-        wrap_method(undo, fit_loop.epoch_loop, "on_run_start", self._start_epoch)
+        require_attributes(fit_loop, ("_combined_loader_states_to_load", "_data_fetcher"), TESTED)
+        wrap_private(undo, fit_loop, "_load_combined_loader_states", self._before_first_iter)
+        wrap_private(undo, fit_loop.epoch_loop, "on_run_start", self._start_epoch)
 
     def go_to(self, state: dict[str, Any]) -> None:
         """Takes effect when the epoch starts. An empty state finds the place by counting alone."""
@@ -39,14 +43,26 @@ class DataPlace:
             "now": self._order(),
             "before_iter": self._before_iter,
             "before_next": self._before_next,
+            "fetched": getattr(self._trainer.fit_loop._data_fetcher, "fetched", 0),
         }
+
+    @property
+    def _generators(self) -> Generators:
+        """Anew each time, since the module may yet move to its device."""
+        return Generators(self._module)
 
     def _loaders(self) -> list[Any]:
         combined = self._trainer.fit_loop._combined_loader
         return [] if combined is None else combined.flattened
 
     def _order(self) -> list[dict[str, Any]]:
-        return [order_state(loader, self._generators) for loader in self._loaders()]
+        loaders = self._loaders()
+        are_mixed = not all(map(can_seek, loaders))
+        return [
+            order_state(loader, self._generators)
+            | ({"state": deepcopy(loader.state_dict())} if are_mixed and can_seek(loader) else {})
+            for loader in loaders
+        ]
 
     def _restore(self, order: list[dict[str, Any]] | None) -> None:
         for loader, state in zip(self._loaders(), order or (), strict=False):
@@ -58,6 +74,12 @@ class DataPlace:
 
     def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
         target, self._target = self._target, None
+        fit_loop = self._trainer.fit_loop
+        # Lightning forgets these if the loader was begun before the checkpoint was read.
+        if target is not None and fit_loop._combined_loader_states_to_load:
+            fit_loop._combined_loader._load_state_dicts(fit_loop._combined_loader_states_to_load)
+            fit_loop._combined_loader_states_to_load = []
+            iter(fetcher)
         if target is None and self._trainer.current_epoch > 0:
             self._before_iter = self._order()
         start(fetcher)
@@ -65,13 +87,23 @@ class DataPlace:
         if target is None:
             return
         drawn = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        if not any(map(can_seek, self._loaders())):
+        # A step that takes the iterator may draw any number of items.
+        takes_iterator = is_of_class(fetcher, "_DataLoaderIterDataFetcher")
+        items = target.get("fetched", drawn) if takes_iterator and drawn else drawn
+        if not all(map(can_seek, self._loaders())):
             self._before_iter = target.get("before_iter" if drawn else "now")
-            self._restore(self._before_iter)
-            iter(fetcher)
-            if drawn and target.get("before_next"):
-                self._generators.restore(target["before_next"])
-            self._before_next = storable(self._generators.state())
-            drop(fetcher, drawn, 0)
+            self._begin_again(fetcher, target if drawn else {})
+            drop(next(fetcher) if takes_iterator else fetcher, items, 0)
         if drawn and target.get("now"):
             self._generators.restore(target["now"][0]["random"])
+
+    def _begin_again(self, fetcher: Any, target: dict[str, Any]) -> None:
+        # Lightning draws from all loaders at once, so beside a plain one the others read along.
+        for loader, state in zip(self._loaders(), self._before_iter or (), strict=False):
+            if "state" in state:
+                loader.load_state_dict(state["state"])
+        self._restore(self._before_iter)
+        iter(fetcher)
+        if target.get("before_next"):
+            self._generators.restore(target["before_next"])
+        self._before_next = storable(self._generators.state())

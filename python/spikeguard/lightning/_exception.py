@@ -2,19 +2,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from lightning.fabric.utilities import spike
-
 from .. import _errors
+from ._packages import SPIKE_EXCEPTIONS
 
 
-class TrainingSpikeException(spike.TrainingSpikeException, _errors.TrainingSpikeException):
+class TrainingSpikeException(*SPIKE_EXCEPTIONS, _errors.TrainingSpikeException):  # type: ignore[misc]
     """Both Lightning's exception and spikeguard's, so that either `except` catches it.
 
     Only `GuardCallback` gives it a `verdict`.
     """
 
     def __init__(self, batch_idx: int, *args: Any) -> None:
-        super().__init__(batch_idx, *args)
+        # Each of Lightning's classes would take the other's message for a batch index.
+        self.args = SPIKE_EXCEPTIONS[0](batch_idx, *args).args
         self.batch_idx = batch_idx
 
     def __reduce__(self) -> tuple[Any, ...]:

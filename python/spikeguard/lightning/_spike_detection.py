@@ -8,8 +8,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Callback
 from torch import Tensor
 
 from .. import _engine
@@ -17,13 +15,14 @@ from .._errors import Error, InputError
 from .._options import PathLike, to_json
 from .._torch.communicators import Communicator, communicator_for
 from ._exception import TrainingSpikeException
+from ._packages import CALLBACKS, TRAINERS
 
 _RULE_OPTIONS = ("mode", "window", "warmup", "atol", "rtol", "finite_only")
 _TRAINER_ARGUMENTS = ("trainer", "pl_module", "outputs", "batch", "batch_idx")
 _FABRIC_ARGUMENTS = ("fabric", "loss", "batch", "batch_idx")
 
 
-class SpikeDetection(Callback):
+class SpikeDetection(*CALLBACKS):  # type: ignore[misc]
     """Lightning's SpikeDetection, for Trainer and Fabric, with its arguments, rule and timing.
 
     After a spike on any rank, every rank raises `TrainingSpikeException`, and the batch and the one
@@ -53,7 +52,7 @@ class SpikeDetection(Callback):
         return self._rule.last()
 
     def setup(self, trainer: Any = None, *args: Any, **kwargs: Any) -> None:
-        if isinstance(trainer, Trainer) and trainer.state.fn == "fit":
+        if isinstance(trainer, TRAINERS) and trainer.state.fn == "fit":
             self._start(trainer.world_size, trainer.default_root_dir)
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
@@ -92,7 +91,7 @@ class SpikeDetection(Callback):
         self, trainer: Any = None, pl_module: Any = None, checkpoint: Any = None, **kwargs: Any
     ) -> None:
         # Lightning stores rank 0's state alone, but each rank has a window of its own.
-        if isinstance(trainer, Trainer) and self._communicator and self._communicator.size > 1:
+        if isinstance(trainer, TRAINERS) and self._communicator and self._communicator.size > 1:
             ranks = self._communicator.share(self._learnt())
             checkpoint["callbacks"][self.state_key]["ranks"] = ranks
 
@@ -159,7 +158,7 @@ class SpikeDetection(Callback):
 
 
 # Fabric calls any hook that a callback has, with arguments that are not the Trainer's.
-for _hook in vars(Callback).keys() - vars(SpikeDetection).keys():
+for _hook in vars(CALLBACKS[0]).keys() - vars(SpikeDetection).keys():
     if _hook.startswith("on_"):
         setattr(SpikeDetection, _hook, lambda *args, **kwargs: None)
 

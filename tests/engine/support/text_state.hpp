@@ -48,7 +48,7 @@ struct TextState final : detail::TrainingState {
     snapshots[slot] = prepared_;
     return false;
   }
-  void load_snapshot(int slot) override {
+  void load_snapshot(int slot, bool /*in_place*/) override {
     for (const auto& [name, text] : snapshots.at(slot)) texts[name] = text;
     after_load();
   }

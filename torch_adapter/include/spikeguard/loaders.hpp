@@ -84,6 +84,12 @@ class LoaderPass {
     drop_prefetched(pointee(loader_));
   }
 
+  /// 0 if the loader does not say.
+  std::int64_t batch_size() {
+    if constexpr (is_stock) return static_cast<std::int64_t>(pointee(loader_).options().batch_size);
+    return 0;
+  }
+
   /// After `restart`. False if the loader cannot seek.
   bool seek([[maybe_unused]] std::int64_t epoch, [[maybe_unused]] std::int64_t items) {
     if constexpr (requires(Range& range) { range.seek(epoch, items); }) {
@@ -125,6 +131,9 @@ class BatchCursor {
   virtual bool place(std::int64_t epoch, std::int64_t batch) = 0;
   virtual bool draw() = 0;
 
+  // The samples in one of this rank's batches; 0 if that is not known.
+  std::int64_t batch_size = 0;
+  bool items_are_numbers = false;
   // How many checkpoints had been loaded when it was placed.
   std::optional<std::int64_t> placed_after_loads;
   // Checksums of the epoch's first items. None for a loader that is known to find its place.
@@ -135,7 +144,10 @@ class BatchCursor {
 template <class Loader>
 class LoaderCursor final : public BatchCursor {
  public:
-  LoaderCursor(Loader&& loader, int count) : pass_(std::forward<Loader>(loader)), count_(count) {}
+  LoaderCursor(Loader&& loader, int count) : pass_(std::forward<Loader>(loader)), count_(count) {
+    batch_size = pass_.batch_size() * count;
+    items_are_numbers = std::is_integral_v<typename LoaderPass<Loader>::Item>;
+  }
 
   bool place(std::int64_t epoch, std::int64_t batch) override {
     pass_.restart();

@@ -159,6 +159,10 @@ class TorchGuard {
   /// rank, all throw RankFailure. LBFGS calls it as often as it needs, with the results averaged.
   Verdict step(const std::function<at::Tensor()>& forward_backward);
 
+  /// Collective, in place of `step` or `check`: all ranks skip the batch and put it on record, as
+  /// after this rank has run out of memory. The others may call either.
+  Verdict drop(std::string_view reason);
+
   /// Adds one micro-batch's loss, or a signal named in the options. Does not wait for the GPU.
   void observe(const at::Tensor& loss, double weight = 1);
   void observe(std::string_view signal, const at::Tensor& value, double weight = 1);
@@ -169,11 +173,13 @@ class TorchGuard {
   /// averaged and clipped. If not, or if it throws, they are zeroed, buffers and random generators
   /// are as when the batch was drawn, and a rollback has been carried out.
   Verdict check(std::optional<LossScale> loss_scale = {});
-  /// If the verdict is `applied`: steps the optimizers and schedulers, and zeroes the gradients.
+  /// After each `check`. If the verdict is `applied`, it steps the optimizers and schedulers, and
+  /// zeroes the gradients.
   void apply(const Verdict& verdict);
 
   /// For a loop without `batches`, after each draw. False if the batch is excluded: drop it; that
-  /// is collective. Without this call, a skip restores the buffers but not the generators.
+  /// is collective. Without this call, a skip restores the buffers but not the generators. Either
+  /// way, `recover` goes back in place: the data goes on, and the batches in between are excluded.
   bool begin_batch();
   /// For a loop without `batches`: whether to call `save_checkpoint` before the next draw.
   bool checkpoint_due() const;

@@ -161,8 +161,7 @@ std::vector<detail::Observation> GuardedModel::take_observations() {
         "checkpoint_every needs a loop over batches(), or save_checkpoint() when checkpoint_due()");
   }
   if (run.snapshot_due() && !is_stepping_) {
-    throw InputError(c10::str(engine.options().recover ? "recover" : "snapshot_every",
-                              " needs a loop over batches()"));
+    throw InputError("snapshot_every needs a loop over batches(), or the option recover");
   }
   training_state.copier.hold_back_devices();
   gradients_.refresh();
@@ -241,6 +240,14 @@ void GuardedModel::restore_generators(detail::Moment moment) {
   generators.restore(random_[moment]);
 }
 
+bool GuardedModel::may_have_drawn_data() {
+  const auto is_same = [](const auto& one, const auto& other) {
+    return one.second.equal(other.second);
+  };
+  return items_are_numbers &&
+         !std::ranges::equal(generators.state(), random_[detail::Moment::batch_drawn], is_same);
+}
+
 void GuardedModel::on_refusal(const Verdict& verdict) {
   if (keep_evidence) keep_evidence(verdict);
 }
@@ -305,6 +312,10 @@ void GuardedModel::step(double lr_scale, const std::function<double()>& evaluate
       }
     }
   }
+  step_schedulers();
+}
+
+void GuardedModel::step_schedulers() {
   for (torch::optim::LRScheduler* scheduler : options.schedulers) scheduler->step();
 }
 

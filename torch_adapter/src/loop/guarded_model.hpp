@@ -54,6 +54,7 @@ class GuardedModel final : public detail::Adapter {
   std::optional<RandomState> loaded_random;
   /// Checksums of the present epoch's first items, by which a loader's order is known again.
   std::vector<std::vector<std::uint32_t>> first_items;
+  bool items_are_numbers = false;
   /// As they were when the guard was made: by parameter, and each optimizer's count of groups.
   std::map<std::string, bool> given_requires_grad;
   std::vector<std::size_t> given_groups;
@@ -75,12 +76,14 @@ class GuardedModel final : public detail::Adapter {
   void bring_buffers_back() override { restore_values(buffers_aside_); }
   void remember_generators(detail::Moment moment) override;
   void restore_generators(detail::Moment moment) override;
+  bool may_have_drawn_data() override;
   void on_refusal(const Verdict& verdict) override;
   std::vector<detail::NonFiniteTensor> non_finite_tensors(detail::Scanned scanned) override;
   double highest_rate() override;
   std::vector<detail::WeightSize> weight_sizes() override;
   void swap_weights(int slot) override { training_state.swap_weights(slot); }
   void step(double lr_scale, const std::function<double()>& evaluate) override;
+  void step_schedulers() override;
   std::optional<std::string> failure_text(const std::exception& error) override;
 
   // Each buffer with a copy of its value.

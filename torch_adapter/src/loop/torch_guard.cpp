@@ -101,6 +101,11 @@ bool detail::draw_batch(GuardedModel& model, BatchCursor& cursor, bool first) {
     // An earlier loop was left in the middle of this batch, which is now drawn again.
     model.run.discard_batch();
     model.run.begin_loop();
+    DataOrder shown;
+    if (cursor.batch_size > 0)
+      shown.global_batch_size = cursor.batch_size * model.communicator.size();
+    model.run.note_data_order(shown);
+    model.items_are_numbers = cursor.items_are_numbers;
     cursor.placed_after_loads.reset();
   } else if (model.run.batch_is_open()) {
     model.engine.fail("the batch was drawn, but got no step() or check()");
@@ -137,6 +142,8 @@ void TorchGuard::observe(const at::Tensor& loss, double weight) {
 void TorchGuard::observe(std::string_view signal, const at::Tensor& value, double weight) {
   impl_->observe(signal, value, weight);
 }
+
+Verdict TorchGuard::drop(std::string_view reason) { return impl_->run.drop(reason); }
 
 void TorchGuard::announce_change() { impl_->engine.announce_change(); }
 

@@ -232,6 +232,10 @@ void Restoring::load_optimizers() {
   const auto tensor_named = [&](const std::string& name) { return loaded(name); };
   for (std::size_t i = 0; i < model_.optimizers.list.size(); ++i) {
     torch::optim::Optimizer& optimizer = *model_.optimizers.list[i];
+    std::vector<std::unique_ptr<torch::optim::OptimizerOptions>> present;
+    for (const auto& group : optimizer.param_groups()) {
+      if (in_place) present.push_back(group.options().clone());
+    }
     const auto whole = saved_.archives.find(c10::str("optimizer/", i));
     if (whole != saved_.archives.end()) {
       // Loading keeps the state of a parameter that had none when it was saved.
@@ -239,6 +243,10 @@ void Restoring::load_optimizers() {
       whole->second.read([&](auto& in) { optimizer.load(in); }, tensor_named);
     }
     for (std::size_t index = 0; index < optimizer.param_groups().size(); ++index) {
+      if (in_place) {
+        optimizer.param_groups()[index].set_options(std::move(present[index]));
+        continue;
+      }
       torch::optim::OptimizerOptions& options = optimizer.param_groups()[index].options();
       const std::string place = c10::str(i, '/', index);
       if (const auto own = saved_.archives.find("options/" + place); own != saved_.archives.end()) {
@@ -249,7 +257,7 @@ void Restoring::load_optimizers() {
       }
     }
   }
-  load_steppers(saved_.rest, model_.options);
+  if (!in_place) load_steppers(saved_.rest, model_.options);
 }
 
 void Restoring::load_the_rest() {
@@ -303,7 +311,7 @@ void Restoring::finish() {
     if (saved_.scope == detail::Scope::rest) move_back_into_old_tensors();
     load_optimizers();
     load_the_rest();
-    load_generators(model_, saved_.rest, origin_, keeps_own);
+    if (!in_place) load_generators(model_, saved_.rest, origin_, keeps_own);
     check();
   });
   std::set<std::string> told;

@@ -21,6 +21,9 @@ class Restoring final : public detail::StateTarget {
   void write(std::size_t tensor, std::uint64_t offset, std::string_view bytes) override;
   void finish() override;
 
+  /// As for `TrainingState::load_snapshot`.
+  bool in_place = false;
+
  private:
   void match_groups(std::size_t number);
   void require_same_names(const Capture& live) const;

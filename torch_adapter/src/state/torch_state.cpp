@@ -102,10 +102,11 @@ bool TorchState::take_snapshot(int slot) {
          });
 }
 
-void TorchState::load_snapshot(int slot) {
+void TorchState::load_snapshot(int slot, bool in_place) {
   const Capture& saved = snapshots_.at(slot).capture.value();
   copier.wait();
   Restoring restoring(model_, saved, {model_.communicator.rank(), model_.communicator.size()});
+  restoring.in_place = in_place;
   {
     const at::NoGradGuard no_grad;
     for (std::size_t i = 0; i < saved.entries.size(); ++i) {

@@ -18,7 +18,7 @@ class TorchState final : public detail::TrainingState {
   void load_whole(const detail::WholeState& state, detail::Origin origin) override;
   std::uint64_t prepare_snapshot(detail::Scope scope) override;
   bool take_snapshot(int slot) override;
-  void load_snapshot(int slot) override;
+  void load_snapshot(int slot, bool in_place) override;
   void free_snapshot(int slot) override { snapshots_.erase(slot); }
   /// See `Adapter::swap_weights`.
   void swap_weights(int slot);

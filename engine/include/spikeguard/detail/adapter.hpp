@@ -78,6 +78,8 @@ class Adapter {
   virtual void bring_buffers_back() = 0;
   virtual void remember_generators(Moment moment) = 0;
   virtual void restore_generators(Moment moment) = 0;
+  /// Whether the loader's item was a bare number, and the generators have moved since it was drawn.
+  virtual bool may_have_drawn_data() { return false; }
   /// A batch was refused for its events and undone. The weights are still those that it met.
   virtual void on_refusal(const Verdict& /*verdict*/) {}
 
@@ -96,6 +98,7 @@ class Adapter {
   /// needs a closure, as LBFGS does, is given `evaluate`, which returns the loss of all ranks and
   /// leaves their gradients. It is empty if the batch cannot be run again.
   virtual void step(double lr_scale, const std::function<double()>& evaluate) = 0;
+  virtual void step_schedulers() {}
 
   /// The words in which the other ranks are told of an error on this one. Empty lets the error
   /// pass as it is and leaves the batch open, where they may be waiting in a collective that is not
@@ -119,6 +122,8 @@ class Cursor {
   virtual Drawn draw() = 0;
   /// The batch that was drawn last is excluded, and the guard has moved past it.
   virtual void left_out() {}
+  /// If not, `recover` goes back in place.
+  virtual bool can_go_back() { return true; }
 };
 
 /// Runs the forward and backward pass of the batch in hand, and observes its loss. If `probed`, it
@@ -172,6 +177,9 @@ class GuardedRun {
   bool next_epoch(bool first);
   /// Before the first `next_batch` of a loop, which is over the rest of the present epoch.
   void begin_loop();
+  /// At the start of a run, with what the loader shows of the option `data_order`. Throws
+  /// InputError if batches were excluded under another order.
+  void note_data_order(const DataOrder& shown);
   /// Takes the restore points that are due, and draws until a batch is not excluded. False at the
   /// end of the epoch, after a rollback into an earlier one, and after a requested stop. Where no
   /// further loop is known to follow, it saves a last checkpoint and calls `finish`.
@@ -186,12 +194,19 @@ class GuardedRun {
   /// The verdict that ended the present loop; its `stop` is `none` if none did.
   const Verdict& ending() const;
 
-  /// For a loop that draws by itself. One of these follows each draw: `open_batch`, which is
-  /// local and marks what a refusal returns to, or `pass_over`. `begin_batch` chooses.
+  /// For a loop that draws by itself. One of these follows each draw: `open_batch`, which marks
+  /// what a refusal returns to, or `pass_over` if `leaves_out_next`. `begin_batch` chooses. A loop
+  /// that calls neither runs every batch, and a refusal leaves its generators alone.
+  ///
+  /// `recover` cannot send such a loop back in its data. So it goes back *in place*: the model, the
+  /// optimizers and the guard return, while the data, the schedule and the generators go on, and
+  /// the batches in between are excluded. A later run is given those batches too, and applies none.
   bool begin_batch();
+  bool leaves_out_next();
   void open_batch();
   Verdict pass_over();
-  bool next_is_excluded() const;
+  /// Whether the schedule moves on: the batch is applied, or the run on record applied it first.
+  bool counts_as_step(const Verdict& verdict) const;
   /// Whether a batch was opened and has no verdict yet.
   bool batch_is_open() const;
   /// Undoes the open batch, if there is one. Local.
@@ -211,13 +226,18 @@ class GuardedRun {
   void apply(const Verdict& verdict, BatchRunner& batch);
   /// Writes the batch's row. Local.
   void end_batch();
-  /// `judge` and `end_batch`, for a caller that steps by itself.
-  Verdict check();
+  /// `judge` and `end_batch`, for a caller that steps by itself. `recover` compares weights on
+  /// `rerun`, of which it only calls `micro_batches`, `keep` and `evaluate`.
+  Verdict check(BatchRunner* rerun = nullptr);
+  /// In place of a verdict: the batch is undone on this rank, and skipped on all.
+  Verdict drop(std::string_view reason);
   /// All three.
   Verdict step(const Pass& pass = {});
   Verdict step(BatchRunner& batch);
   /// Empty without `recover`.
   std::optional<RecoverySummary> recovery() const;
+  /// How many of the batches so far are excluded.
+  std::int64_t excluded_so_far() const;
   /// Averages the local gradients of a further pass within one step, and returns the mean loss.
   double average_pass(double loss, double weight = 1);
 

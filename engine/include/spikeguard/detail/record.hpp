@@ -58,6 +58,9 @@ struct SkipLine {
   int rank_count = 1;
   /// All that the detectors learn from this batch, in the live run and in every later one.
   std::vector<FlaggedValue> flags;
+  /// The loop draws its data with the generators that a skip puts back, so this one left them
+  /// alone.
+  bool keeps_generators = false;
 };
 
 /// A range excluded by `lookback` or by hand.
@@ -87,6 +90,15 @@ struct DroppedSample {
   /// In its dataset, where the loader can tell.
   std::optional<std::int64_t> index;
   double loss = 0;
+};
+
+/// What a return leaves behind where the data cannot be read again. An exclude line follows it.
+struct InPlace {
+  /// The batches since the restore point that were trained on, and that a loss scaler dropped.
+  std::vector<BatchRange> trained;
+  std::vector<BatchRange> overflowed;
+  /// The highest learning rate that the run was set up with; 0 if that is not known.
+  double given_rate = 0;
 };
 
 /// A decision under the option `recover`. It excludes no batch.
@@ -123,12 +135,17 @@ struct RecoveryLine {
 
   /// The loss at a few batches, by which a later run knows whether it is this one again.
   std::map<std::int64_t, double> trail = {};
+  std::optional<InPlace> in_place = {};
 };
 
 using ExclusionLine = std::variant<SkipLine, ExcludeLine, RollbackLine, IncludeLine, RecoveryLine>;
 
 /// Empty for a RecoveryLine.
 BatchRange range_of(const ExclusionLine& line);
+
+/// What the run on record kept of a batch that is excluded. A later run has to do the same to meet
+/// the same random numbers and learning rates after it.
+enum class Kept { nothing, generators, generators_and_schedule };
 
 /// The lines of an excluded-batches file, and the history that they describe.
 class Exclusions {
@@ -162,6 +179,7 @@ class Exclusions {
   std::int64_t trained_from(std::int64_t batch) const;
   /// The first skip line in force for this batch, or null. `add` invalidates pointers to lines.
   const SkipLine* skip_at(std::int64_t batch) const;
+  Kept kept_of(std::int64_t batch) const;
   /// The rollbacks in force, in the order of their batches.
   std::vector<const RollbackLine*> rollbacks() const;
   /// The last of those, or null.

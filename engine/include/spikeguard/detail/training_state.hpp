@@ -93,8 +93,9 @@ class TrainingState {
   /// Follows it, and copies into the memory that `slot` has from last time. True if it has seen
   /// that all parameters and optimizer state are finite. Throws std::bad_alloc.
   virtual bool take_snapshot(int slot) = 0;
-  /// Collective.
-  virtual void load_snapshot(int slot) = 0;
+  /// Collective. `in_place` leaves alone the place in the data, the generators, the schedulers and
+  /// the options of the parameter groups.
+  virtual void load_snapshot(int slot, bool in_place) = 0;
   virtual void free_snapshot(int slot) = 0;
 
   /// The numbers that the optimizers were set up with, by a name such as "lr of group 0".

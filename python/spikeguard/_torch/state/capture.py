@@ -22,7 +22,7 @@ class Capture:
         self.entries, self.others = split.entries, split.others
         self.differing: list[str] = []
         self.outline = b""
-        self._is_flat = holders.is_fsdp1 and scope != "portable"
+        self._is_flat = bool(holders.weights) or (holders.is_fsdp1 and scope != "portable")
         self._ordered = list(self.entries.values())
         self._last_read: tuple[int, Tensor] | None = None
 

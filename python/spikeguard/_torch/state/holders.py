@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -16,7 +17,7 @@ from ..modules import named_parameters, unwrapped
 from ..non_finite_state import live_buffers
 from ..undo import Buffers
 from . import fsdp1
-from .optimizers import OptimizerState
+from .optimizers import Group, OptimizerState
 from .outline import Split, local_memory, place_of
 
 Scope = Literal["all", "rest", "trained", "portable"]
@@ -25,18 +26,37 @@ Scope = Literal["all", "rest", "trained", "portable"]
 OUTSIDE = "outside_the_model"
 
 
+# What schedulers set in a parameter group. Other keys may be the optimizer's own state.
+_SCHEDULED = ("lr", "initial_lr", "momentum", "betas", "weight_decay")
+
+
+@dataclass
+class WeightView:
+    """Stands in for the model's `state_dict`, where other or fewer tensors are to be kept."""
+
+    tensors: dict[str, Tensor]
+    # Collective. Makes the model follow the tensors, after they were changed.
+    give_to_model: Callable[[], None] = lambda: None
+    # While it is open, the optimizers hold the tensors.
+    in_groups: Callable[[], AbstractContextManager[None]] = nullcontext
+
+
 class Holders:
     def __init__(
         self,
         model: nn.Module,
         optimizers: Sequence[Optimizer],
-        steppers: Sequence[Any],
+        schedulers: Sequence[Any],
+        scalers: Sequence[Any],
         extra_state: Mapping[str, Any],
         buffers: Buffers,
         cursor: Cursor,
+        weights: WeightView | None = None,
     ) -> None:
-        """`steppers` are the schedulers and the scaler."""
-        self.model, self.steppers, self.extra_state = unwrapped(model), steppers, extra_state
+        self.model, self.extra_state = unwrapped(model), extra_state
+        self.steppers, self._scalers = [*schedulers, *scalers], scalers
+        self.weights = weights
+        self.in_groups = weights.in_groups if weights else nullcontext
         self.buffers, self.cursor = buffers, cursor
         self.optimizers = {
             f"optimizer_{number}" if number else "optimizer": OptimizerState(each, self._name_of)
@@ -63,9 +83,10 @@ class Holders:
 
     def split(self, scope: Scope) -> tuple[dict[str, Any], Split]:
         """The outline of each part, and the tensors of all. Collective for portable FSDP1."""
-        parts = {} if scope == "rest" else self._trained_parts(scope == "portable")
-        if scope != "trained":
-            parts |= self._other_parts()
+        with self.in_groups():
+            parts = {} if scope == "rest" else self._trained_parts(scope == "portable")
+            if scope != "trained":
+                parts |= self._other_parts()
         split = Split()
         outlines = {name: split.outline_of(part, (name,)) for name, part in parts.items()}
 
@@ -104,20 +125,26 @@ class Holders:
             each.begin_load(None if self.is_fsdp1 else [g["params"] for g in groups], parameters)
 
     @torch.no_grad()
-    def load(self, parts: dict[str, Any], is_portable: bool) -> None:
+    def load(self, parts: dict[str, Any], is_portable: bool, in_place: bool) -> None:
+        """`in_place` is that of the engine's `load_snapshot`."""
+        saved_groups = parts["groups"]
+        if in_place:
+            pairs = zip(self.optimizers.values(), saved_groups, strict=True)
+            saved_groups = [_with_present_schedule(each.optimizer, saved) for each, saved in pairs]
         if "model" in parts:
             self._load_trained(parts, is_portable)
-        for each, groups in zip(self.optimizers.values(), parts["groups"], strict=True):
+        for each, groups in zip(self.optimizers.values(), saved_groups, strict=True):
             each.finish_load(groups)
         parameters = self.parameters()
         for name, value in parts[OUTSIDE].items():
             parameters[f"{OUTSIDE}.{name}"].copy_(value)
-        for name, given in self._given_flags.items() if not self.is_fsdp1 else ():
+        for name, given in () if self.is_fsdp1 or in_place else self._given_flags.items():
             if name in parameters:
                 parameters[name].requires_grad_(parts["requires_grad"].get(name, given))
         self.buffers.load_named(parts["buffers"])
         for holder, state in zip(self.steppers, parts["steppers"], strict=True):
-            holder.load_state_dict(state)
+            if not in_place or holder in self._scalers:
+                holder.load_state_dict(state)
         for name, state in parts["extra_state"].items():
             self.extra_state[name].load_state_dict(state)
 
@@ -128,11 +155,18 @@ class Holders:
             for name, each in self.optimizers.items():
                 parts[name] = fsdp1.optimizer_shards(self.model, each.optimizer)
             return parts
-        weights = fsdp1.local_weights(self.model) if self.is_fsdp1 else self.model.state_dict()
+        if self.weights is not None:
+            weights = {name: each.detach() for name, each in self.weights.tensors.items()}
+        else:
+            weights = fsdp1.local_weights(self.model) if self.is_fsdp1 else self.model.state_dict()
         return {"model": weights} | {name: each.state() for name, each in self.optimizers.items()}
 
     def _load_trained(self, parts: dict[str, Any], is_portable: bool) -> None:
-        if self.is_fsdp1 and not is_portable:
+        if self.weights is not None:
+            for name, weight in self.weights.tensors.items():
+                weight.copy_(parts["model"][name])
+            self.weights.give_to_model()
+        elif self.is_fsdp1 and not is_portable:
             for name, weight in fsdp1.local_weights(self.model).items():
                 weight.copy_(parts["model"][name])
         else:
@@ -162,7 +196,9 @@ class Holders:
         }
 
     def _in_modules(self) -> dict[str, Tensor]:
-        named: dict[str, Tensor] = dict(named_parameters(self.model))
+        named: dict[str, Tensor] = dict(
+            self.weights.tensors if self.weights else named_parameters(self.model)
+        )
         for name, holder in self.extra_state.items():
             if isinstance(holder, nn.Module):
                 named |= {
@@ -184,6 +220,13 @@ class Holders:
             ]
             self._names[id(parameter)] = f"{OUTSIDE}.{outside.index(id(parameter))}", parameter
         return self._names[id(parameter)][0]
+
+
+def _with_present_schedule(optimizer: Optimizer, saved: list[Group]) -> list[Group]:
+    return [
+        then | {key: now[key] for key in _SCHEDULED if key in now}
+        for then, now in zip(saved, optimizer.param_groups, strict=True)
+    ]
 
 
 def _places_of(tensors: Any) -> set[tuple[object, ...]]:

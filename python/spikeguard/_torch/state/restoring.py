@@ -33,7 +33,8 @@ class Restoring:
         self.warnings: list[str] = []
         self._is_portable = saved["scope"] == "portable"
         self._staged: Tensor | None = None
-        with refusing_misfits():
+        self.in_place = False
+        with refusing_misfits(), holders.in_groups():
             holders.begin_load(saved["parts"])
             self._live = self._entries_by_path()[1]
             self._parameters = holders.parameters()
@@ -57,8 +58,8 @@ class Restoring:
     def finish(self) -> dict[str, Any]:
         """Returns the state of the data, which is not this class's to load."""
         parts = joined(self.saved["parts"], lambda name: self.targets[name].value)
-        with refusing_misfits():
-            self._holders.load(parts, self._is_portable)
+        with refusing_misfits(), self._holders.in_groups():
+            self._holders.load(parts, self._is_portable, self.in_place)
         for name in self._holders.extra_state.keys() - parts["extra_state"].keys():
             self.warnings.append(
                 f"the checkpoint has no extra_state {name!r}, so that stays as it is"
@@ -125,7 +126,8 @@ class Restoring:
         for name, target in self.targets.items():
             path = tuple(self.saved["tensors"][name]["paths"][0])
             # The data goes back at the next draw, and a buffer that is a cache may have grown.
-            if path[0] in ("data", "buffers") or target.local.numel() == 0:
+            goes_on = self.in_place and path[0] in ("groups", "steppers")
+            if goes_on or path[0] in ("data", "buffers") or target.local.numel() == 0:
                 continue
             if path not in now or not _have_same_values(now[path].local, target.local):
                 raise InputError(

@@ -84,7 +84,9 @@ class TrainingState:
 
     def finish_restoring(self, restoring: Restoring, rank_count: int) -> None:
         differing = restoring.saved["differing"]
-        self._go_to(self._communicator.together(restoring.finish), rank_count, differing)
+        data = self._communicator.together(restoring.finish)
+        if not restoring.in_place:
+            self._go_to(data, rank_count, differing)
         everyones = self._communicator.share(restoring.warnings)
         for warning in dict.fromkeys(each for warnings in everyones for each in warnings):
             self._tell(warning)
@@ -146,10 +148,11 @@ class TrainingState:
             return None
         return is_finite and not any(isinstance(each, torch.Tensor) for _, each in capture.others)
 
-    def load_snapshot(self, slot: int) -> None:
+    def load_snapshot(self, slot: int, in_place: bool) -> None:
         saved, copy = self._snapshots[slot]
         self.streams.wait()
         restoring = self.begin_restoring(saved)
+        restoring.in_place = in_place
         for name, target in restoring.targets.items():
             target.local.copy_(copy.tensors[name])
         self.finish_restoring(restoring, self._communicator.size)
@@ -163,6 +166,8 @@ class TrainingState:
                 present = live.clone()
                 live.copy_(copies[name])
                 copies[name].copy_(present)
+        if self.holders.weights is not None:
+            self.holders.weights.give_to_model()
         # It holds casts of the weights, if the caller's autocast spans the whole step.
         torch.clear_autocast_cache()
 
