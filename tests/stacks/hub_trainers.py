@@ -65,7 +65,7 @@ def train(job, trainer_class, config_class, parts, score, rates, stage=None, **a
     auto = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
     config = config_class(
         str(job.folder),
-        use_cpu=stage is None,
+        use_cpu=True,
         deepspeed=stage and zero_config(stage, gradient_clipping="auto", **auto),
         num_train_epochs=job.epochs,
         per_device_train_batch_size=ROWS,
@@ -165,7 +165,9 @@ def grpo(job):
 
     def reward(prompts, completions, **_):
         pairs = zip(prompts, completions, strict=True)
-        return [float(completion.strip() == after(prompt)) for prompt, completion in pairs]
+        # Without noise, a policy that is sure of itself would have no gradient.
+        noise = torch.rand(len(prompts)).tolist()
+        return [(answer.strip() == after(prompt)) + 0.2 * noise.pop() for prompt, answer in pairs]
 
     def parts():
         prompts = [LETTERS[number % 4] for number in range(SAMPLES // 4)]
@@ -175,8 +177,18 @@ def grpo(job):
         chances = model(input_ids=tokens_of(LETTERS[:4])).logits[:, 0].softmax(-1)
         return 1 - chances.gather(1, tokens_of(map(after, LETTERS[:4]))).mean().item()
 
-    lengths = {"max_completion_length": 1, "num_generations": 4}
-    return train(job, GRPOTrainer, GRPOConfig, parts, score, (0.01, 1.0), **lengths)
+    # TRL does not resume its own shuffling. A policy that collapses before it has learnt anything
+    # shows no setback, so here the rate only gets too high after a while.
+    arguments = {"max_completion_length": 1, "num_generations": 4, "shuffle_dataset": False}
+
+    class Hasty(GRPOTrainer):
+        def create_scheduler(self, *_, **__):
+            def factor(step):
+                return 100 if job.is_too_fast and step >= 70 else 1
+
+            self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, factor)
+
+    return train(job, Hasty, GRPOConfig, parts, score, (0.01, 0.01), **arguments)
 
 
 STACKS = {

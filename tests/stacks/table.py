@@ -87,9 +87,11 @@ class Table:
 
     def case_watching_changes_nothing(self):
         job, heard = Job(self.folder / "unwatched", None, faults={GROSS_BATCH: 300.0}), []
-        options = {"watch": True, "recover": True, "on_event": heard.append}
-        assert_same(self.train(job, folder=self.folder / "watched", guard=options), self.train(job))
-        assert lines_in(self.folder / "watched") == []
+        unwatched = self.train(job)
+        for name, options in (("heard", {"on_event": heard.append}), ("idle", {"recover": True})):
+            watched = self.train(job, folder=self.folder / name, guard=options | {"watch": True})
+            assert_same(watched, unwatched)
+            assert lines_in(self.folder / name) == []
         assert dist.get_rank() > 0 or GROSS_BATCH in {each.batch for each in heard}
 
     def case_a_rate_that_is_far_too_high_is_recovered_from(self):
@@ -111,8 +113,10 @@ class Table:
         for first, job in ((self.faulty, self.faulty_job), (self.recovered, self.fast_job)):
             options = job.guard | {"excluded": job.folder / "spikeguard"}
             again = job.folder.with_name(f"{job.folder.name}_again")
-            # Without its faults, it can leave their batches out only because the record says so.
-            assert_same(self.train(job, folder=again, guard=options, faults={}), first)
+            # Without those faults, it can leave their batches out only because the record says so.
+            excluded = excluded_in(job.folder)
+            faults = {batch: each for batch, each in job.faults.items() if batch not in excluded}
+            assert_same(self.train(job, folder=again, guard=options, faults=faults), first)
             assert lines_in(again) == lines_in(job.folder)
 
 

@@ -138,6 +138,7 @@ class Guard::Impl final : public Job {
   // Those of the batch in hand.
   std::optional<GradientCheck> gradients_;
   std::int64_t steps_without_gradient_ = 0;
+  bool has_had_gradient_ = false;
 };
 
 Verdict Guard::Impl::check(const Attempt& attempt, const Ruling& ruling) {
@@ -156,7 +157,9 @@ Verdict Guard::Impl::check(const Attempt& attempt, const Ruling& ruling) {
   if (only_watches() && std::ranges::none_of(verdict.events, is_dropped))
     let_pass(verdict, attempt);
   if (verdict.applied) {
-    if (verdict.grad_norm == 0 && verdict.events.empty() && ++steps_without_gradient_ == 10 &&
+    // A policy that is rewarded alike for all its answers has none either, for a while.
+    has_had_gradient_ = has_had_gradient_ || verdict.grad_norm > 0;
+    if (verdict.grad_norm == 0 && !has_had_gradient_ && verdict.events.empty() && ++steps_without_gradient_ == 10 &&
         options.enabled) {
       tell("10 steps had no gradient at all; does backward reach the optimizer's parameters?");
     }

@@ -227,18 +227,19 @@ double StateReview::growth_since(const Progress::Point& point) {
 // batches once more under a cap, which stays only if that does better.
 std::optional<Verdict> StateReview::review_the_start(std::int64_t step) {
   const Exclusions& record = record_.exclusions();
-  if (const auto lines = record.steering();
-      !lines.empty() && lines.back()->cause != Cause::recipe) {
-    const RecoveryLine& last = *lines.back();
-    const std::int64_t place = same_place_again(last);
+  const auto lines = record.steering();
+  const RecoveryLine* last =
+      lines.empty() || lines.back()->cause == Cause::recipe ? nullptr : lines.back();
+  if (last != nullptr && last->kind != Kind::go_back) return std::nullopt;
+  if (last != nullptr && last->note.starts_with(stalled)) {
     // An inquiry ends up to 8 batches after its look. The first looks see too few to tell.
-    const bool is_the_test = last.kind == Kind::go_back && last.note.starts_with(stalled) &&
-                             step >= 32 && batch_ <= place && batch_ + 8 > place;
+    const std::int64_t place = same_place_again(*last);
+    const bool is_the_test = step >= 32 && batch_ <= place && batch_ + 8 > place;
     if (is_the_test &&
-        !(progress_.level() < value_sign() * last.event.value - (0.01 * progress_.scale()))) {
+        !(progress_.level() < value_sign() * last->event.value - (0.01 * progress_.scale()))) {
       set_cap(cap_before_last_return(record), std::string(no_better));
     }
-    return std::nullopt;
+    if (batch_ <= place) return std::nullopt;
   }
   if (!progress_.has_stalled_at_the_start(step)) return std::nullopt;
   const Progress::Point first = progress_.trusted().front();

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 
 from .. import _engine
 from .._errors import InputError, TrainingSpikeException
-from .._torch.communicators import communicator_for
+from .._torch.communicators import communicator_for, find_communicator
 from .._torch.in_trainer import InTrainer, check_options
 from .._torch.non_finite_state import finite_names
 from .._torch.wrapping import require_attributes
@@ -77,7 +77,10 @@ class TrainCall(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # With auto_find_batch_size, training begins again after running out of memory.
         self._close()
-        trainer, communicator = self._trainer, communicator_for(args.world_size)
+        trainer = self._trainer
+        # DeepSpeed spreads the model over all ranks, whatever the arguments say.
+        is_spread = trainer.is_deepspeed_enabled
+        communicator = find_communicator(None) if is_spread else communicator_for(args.world_size)
         require_attributes(trainer.accelerator.gradient_state, ("_set_sync_gradients",), TESTED)
         options = options_for(trainer, communicator, self._options)
         self._guard = InTrainer(
@@ -230,7 +233,7 @@ class TrainCall(TrainerCallback):
             self._report_raise(guard, raised.verdict)
             raise
         trainer.verdict, self._is_judged = verdict, True
-        self._has_news = guard.note(verdict)
+        self._has_news = guard.note(verdict) and verdict.action != "observe"
         self.logs.note(verdict)
         if not (verdict.applied or verdict.overflow or makes_its_own_batches(trainer)):
             self._take_back_metrics()
