@@ -14,6 +14,7 @@ from functools import partial
 from itertools import product
 from multiprocessing import get_context
 from statistics import fmean
+from typing import Any
 
 import torch
 from hard_jobs import FAILING, HEALTHY, Job
@@ -45,11 +46,37 @@ def train_guarded(job: Job, recover: bool) -> None:
             guard.run(job.loss_of, batch)
 
 
+def train_in_lightning(job: Job) -> None:
+    import lightning
+    from lightning.pytorch.plugins.environments import LightningEnvironment
+
+    from spikeguard.lightning import GuardCallback
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch: Any) -> torch.Tensor:
+            return job.loss_of(batch).mean()
+
+        def configure_optimizers(self) -> object:
+            return [job.optimizer], [{"scheduler": job.scheduler, "interval": "step"}]
+
+    module = Module()
+    module.model = job.model
+    # Lightning would start MPI to look for a launcher.
+    environment = LightningEnvironment()
+    callback = GuardCallback(recover=True, directory=None)
+    trainer = lightning.Trainer(
+        max_epochs=1, barebones=True, callbacks=callback, plugins=environment
+    )
+    with suppress(spikeguard.TrainingSpikeException):
+        trainer.fit(module, iter(job.batches))
+
+
 PROTECTIONS: dict[str, Callable[[Job], None]] = {
     "no guard": partial(train_plainly, clip_to=None),
     "clipping": partial(train_plainly, clip_to=1),
     "default guard": partial(train_guarded, recover=False),
     "recover": partial(train_guarded, recover=True),
+    "in Lightning": train_in_lightning,
 }
 CURE = "cure"
 

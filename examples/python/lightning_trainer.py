@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from spikeguard.lightning import GuardCallback
+from spikeguard.lightning import GuardCallback  # guard
 
 
 class Regression(lightning.LightningModule):
@@ -25,5 +25,9 @@ inputs = torch.randn(6400, 8)
 loader = DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), batch_size=64)
 inputs[4000] = float("nan")
 
-trainer = lightning.Trainer(max_epochs=1, devices=1, callbacks=[GuardCallback(directory="run")])
+trainer = lightning.Trainer(
+    max_epochs=1,
+    devices=1,
+    callbacks=[GuardCallback(directory="run", recover=True)],  # guard
+)
 trainer.fit(Regression(), loader)

@@ -75,4 +75,6 @@ def guarded(config: Trainer.Config, **options: Any) -> Trainer.Config:
         class Config(Trainer.Config):
             pass
 
-    return GuardedTrainer.Config(**{each.name: getattr(config, each.name) for each in fields(config)})
+    return GuardedTrainer.Config(
+        **{each.name: getattr(config, each.name) for each in fields(config)}
+    )

@@ -63,5 +63,6 @@ int run_job(int argc, char** argv) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  example::hold_stop_signal();
   return spikeguard::exit_code_of(program, [&] { return run_job(argc, argv); });
 }

@@ -1,5 +1,7 @@
 #include "training.hpp"
 
+#include <atomic>
+#include <csignal>
 #include <optional>
 
 #include <torch/optim/adamw.h>
@@ -75,7 +77,14 @@ spikeguard::TrainerOptions trainer_options(const Settings& settings, const Text&
   return options;
 }
 
+// NOLINTNEXTLINE(cppcoreguidelines-avoid-non-const-global-variables): a handler has no argument
+std::atomic<bool> holds_stop_signal = false;
+
 }  // namespace
+
+void hold_stop_signal() {
+  std::signal(SIGUSR1, [](int /*signal*/) { holds_stop_signal = true; });
+}
 
 void run_training(const Settings& settings, spikeguard::Communicator& communicator,
                   int local_rank) {
@@ -107,6 +116,8 @@ void run_training(const Settings& settings, spikeguard::Communicator& communicat
   const auto loss = [&](const spikeguard::MicroBatch& batch) {
     if (own.model->is_training() && std::exchange(summary_is_stale, false))
       remove_summary(settings);
+    // The trainer's own handler is in place by now.
+    if (holds_stop_signal.exchange(false)) std::raise(SIGUSR1);
     return own.objective.loss(batch);
   };
 

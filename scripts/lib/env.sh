@@ -20,6 +20,7 @@ if [ "$SPIKEGUARD_ROUTE" = conda ]; then
 fi
 export SPIKEGUARD_ROUTE SPIKEGUARD_BUILD=$build
 export SPIKEGUARD_TENSORBOARD_PYTHON=$root/.env/tensorboard/bin/python
+export SPIKEGUARD_STACKS_PYTHON=$root/.env/stacks/bin/python
 export PATH=$build/bin:$prefix/bin:$PATH
 export PYTHONPATH=$build/python${PYTHONPATH:+:$PYTHONPATH}
 export CCACHE_DIR=${CCACHE_DIR:-$root/.env/ccache} CCACHE_BASEDIR=$root

@@ -106,6 +106,28 @@ install_test_tools() {
   PATH=$PATH:/usr/sbin type -P ip >/dev/null || install_packages iproute2
 }
 
+create_stacks_environment() {
+  local venv=$root/.env/stacks site='import site; print(site.getsitepackages()[0])'
+  or_advise "$prefix/bin/python" -m venv --clear "$venv"
+  # It takes PyTorch and Transformers from the main environment, which may be a venv itself.
+  "$prefix/bin/python" -c "$site" >"$("$venv/bin/python" -c "$site")/main.pth"
+  create_venv "$venv" --no-compile --requirement "$root/scripts/lib/stacks.txt"
+  DS_ACCELERATOR=cpu DS_BUILD_OPS=0 create_venv "$venv" --no-compile --no-deps --no-build-isolation "$1"
+}
+
+install_stacks() {
+  local deepspeed="deepspeed==0.20.*"
+  locked "$root/.env" once "$root/.env/stacks/.installed" \
+    "$prefix $deepspeed $(cat "$root/scripts/lib/stacks.txt")" create_stacks_environment "$deepspeed"
+}
+
+# Its own list of requirements asks for CUDA's libraries, and for an older datasets than TRL does.
+install_torchtitan() {
+  create_venv "$root/.env/stacks" grain==0.2.18 renderers==0.1.12 tensorboard
+  create_venv "$root/.env/stacks" --no-deps torchtitan==0.4.0 spmd_types==0.3.1 \
+    torch_remat==0.2.2 attn-gym==0.0.17
+}
+
 install_lint_tools() {
   if [ "$SPIKEGUARD_ROUTE" = conda ]; then return; fi
   # Another version of clang-format would lay the code out differently.

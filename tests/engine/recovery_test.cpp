@@ -84,6 +84,47 @@ BOOST_AUTO_TEST_CASE(any_mix_of_faults_and_kills_is_mended_and_repeated_by_its_r
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_return_in_place_reads_no_batch_twice_and_is_repeated_by_its_record) {
+  for (int seed = 0; seed < 8; ++seed) {
+    BOOST_TEST_CONTEXT("seed " << seed) {
+      std::mt19937 random(seed);
+      const ScratchFolder folder;
+      const int ranks = 1 + static_cast<int>(random() % 3);
+      Setup setup{.batches = 200, .in_place = true, .is_a_trainer = seed % 2 == 0};
+      setup.options.directory = folder.path() / "run";
+      const auto from = static_cast<std::int64_t>(40 + (random() % 40));
+      setup.rate = [&](std::int64_t batch) { return batch < from ? 0.05 : 3.0; };
+      setup.spoil = [&](ToyLearner::Point& point, std::int64_t batch) {
+        if (batch == from - 2) point.y = not_a_number;
+      };
+      std::vector<Event> heard;
+      setup.options.on_event = [&](const Event& event) { heard.push_back(event); };
+      const Ending first = train(setup, ranks);
+      const Exclusions record = record_of(setup);
+      BOOST_TEST(first.error < 0.3);
+      BOOST_TEST(std::ssize(first.verdicts) == setup.batches);
+      BOOST_TEST((record.contains(from) && !record.contains(20) && !record.contains(190)));
+      BOOST_TEST((record.kept_of(from - 2) == Kept::nothing));
+      const auto is_return = [](const Event& each) {
+        return each.action == Action::rollback && each.cause == Cause::state;
+      };
+      BOOST_TEST(std::ranges::count_if(heard, is_return) == record.rollback_count());
+
+      setup.options.excluded = std::exchange(setup.options.directory, folder.path() / "again");
+      BOOST_TEST(train(setup, ranks).weights == first.weights, boost::test_tools::per_element());
+      BOOST_TEST(record_of(setup).lines().size() == record.lines().size());
+    }
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_trainer_whose_data_gets_harder_goes_back_nowhere) {
+  Setup setup{.batches = 200, .in_place = true, .is_a_trainer = true};
+  setup.spoil = [](ToyLearner::Point& point, std::int64_t batch) {
+    if (batch >= 90) point.y += point.index % 2 == 0 ? 0.5 : -0.5;
+  };
+  BOOST_TEST(std::ranges::all_of(train(setup, 2).verdicts, &Verdict::applied));
+}
+
 BOOST_AUTO_TEST_CASE(a_rank_that_stays_faulty_is_named_and_never_trained_on) {
   const ScratchFolder folder;
   Setup setup{
@@ -178,9 +219,21 @@ BOOST_AUTO_TEST_CASE(a_return_supersedes_the_history_that_it_leaves) {
   BOOST_TEST(record.covered_until() == 48);
 }
 
+BOOST_AUTO_TEST_CASE(a_guard_without_recover_refuses_a_cap_that_was_written_by_hand) {
+  const ScratchFolder folder;
+  put_file(folder.path() / exclusion_file_name, R"({"type":"header","version":3})"
+                                                "\n"
+                                                R"({"type":"cap","batch":0,"cap":0.1})"
+                                                "\n");
+  SingleProcess alone;
+  BOOST_TEST(throws_saying<InputError>("option recover",
+                                       [&] { Guard(alone, {.directory = folder.path()}); }));
+}
+
 BOOST_AUTO_TEST_CASE(a_bad_line_names_its_field) {
   for (const auto& [line, field] : std::initializer_list<std::pair<const char*, const char*>>{
            {R"({"type":"return","batch":4,"to_batch":5})", "to_batch"},
+           {R"({"type":"return","batch":4,"to_batch":0,"in_place":{"trained":[3]}})", "trained"},
            {R"({"type":"cap","batch":4,"cap":0})", "cap"},
            {R"({"type":"finding","batch":4,"cause":"weather"})", "not a cause"},
            {R"({"type":"samples","batch":4,"samples":[],"kept":1})", "samples"},

@@ -232,6 +232,18 @@ def case_lbfgs_steps_on_the_data_of_all_ranks(job):
     check_lbfgs(job, lambda model: model)
 
 
+def case_a_batch_that_one_rank_drops_is_skipped_on_all(job):
+    model = new_model()
+    optimizer = torch.optim.SGD(model.parameters())
+    with spikeguard.Guard(model, optimizer, communicator=job.communicator, recover=True) as guard:
+        for batch in guard.batches([new_data()[:8]] * 3):
+            if (job.rank, guard.position.batch) == (1, 1):
+                guard.drop("out of memory")
+            else:
+                guard.run(lambda batch: loss_of(model, batch), batch)
+        assert (guard.position.batch, guard.position.step) == (3, 2)
+
+
 def case_all_ranks_raise(job):
     with pytest.raises(spikeguard.TrainingSpikeException, match="on rank 1") as caught:
         Run({9: "spike"} if job.rank else {}, rank=job.rank).train(

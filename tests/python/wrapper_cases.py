@@ -129,6 +129,20 @@ def case_a_retry_names_the_rank_that_ddp_and_fsdp2_hide(job):
         assert event.origin.endswith("on rank 1"), event
 
 
+def case_a_forward_pass_that_goes_round_ddp_is_refused(job):
+    def train(forward_of):
+        wrapper = DistributedDataParallel(new_model())
+        guard = spikeguard.Guard(wrapper, torch.optim.SGD(wrapper.parameters()))
+        for _ in range(3):
+            loss = loss_of(forward_of(wrapper), new_data(seed=job.rank)[:8])
+            loss.backward()
+            guard.step(loss)
+
+    train(lambda wrapper: wrapper.forward)
+    with refused("goes round DistributedDataParallel"):
+        train(lambda wrapper: wrapper.module)
+
+
 def case_a_healthy_batch_takes_one_all_reduce(job):
     run = Run(rank=job.rank, wrap=DistributedDataParallel)
     guard, calls, all_reduce = run.new_guard(), [], torch.distributed.ProcessGroup.allreduce

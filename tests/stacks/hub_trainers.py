@@ -150,7 +150,9 @@ def dpo(job):
             logs = of(input_ids=tokens).logits[:, :-1].log_softmax(-1)
             return logs.gather(2, tokens[:, 1:, None])[:, 1:].sum((1, 2))
 
-        margins = [likelihood(each, good) - likelihood(each, bad) for each in (model, new_model().eval())]
+        margins = [
+            likelihood(each, good) - likelihood(each, bad) for each in (model, new_model().eval())
+        ]
         return torch.nn.functional.softplus(-0.1 * (margins[0] - margins[1])).mean().item()
 
     return train(job, DPOTrainer, DPOConfig, parts, score, (0.01, 5.0))
@@ -184,11 +186,11 @@ def grpo(job):
     class Hasty(GRPOTrainer):
         def create_scheduler(self, *_, **__):
             def factor(step):
-                return 100 if job.is_too_fast and step >= 70 else 1
+                return 300 if job.is_too_fast and step >= 70 else 1
 
             self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, factor)
 
-    return train(job, Hasty, GRPOConfig, parts, score, (0.01, 0.01), **arguments)
+    return train(job, Hasty, GRPOConfig, parts, score, (0.003, 0.003), **arguments)
 
 
 STACKS = {

@@ -54,7 +54,12 @@ class Ending:
 def new_model():
     torch.manual_seed(0)
     model = nn.Sequential(
-        nn.Linear(8, 32), nn.ReLU(), nn.Dropout(0.05), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4)
+        nn.Linear(8, 32),
+        nn.ReLU(),
+        nn.Dropout(0.05),
+        nn.Linear(32, 32),
+        nn.ReLU(),
+        nn.Linear(32, 4),
     )
     torch.manual_seed(100 + dist.get_rank())
     return model
@@ -68,7 +73,9 @@ def new_data():
 
 def new_optimizer(parameters, job):
     optimizer = torch.optim.AdamW(parameters, lr=1.0 if job.is_too_fast else 0.01)
-    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: math.exp(-step / 800))
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: math.exp(-step / 800)
+    )
 
 
 def loss_of(model, batch, dtype=torch.float32):
@@ -89,8 +96,13 @@ def zero_config(stage, zero_options=(), **more):
 
     # Otherwise it compiles a shared-memory all-reduce first.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # It refuses float16 on a CPU, where PyTorch has it.
+    deepspeed.accelerator.get_accelerator().is_fp16_supported = lambda: True
     sizes = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 10_000)
-    of_stage_three = {"stage3_param_persistence_threshold": 40, "stage3_prefetch_bucket_size": 10_000}
+    of_stage_three = {
+        "stage3_param_persistence_threshold": 40,
+        "stage3_prefetch_bucket_size": 10_000,
+    }
     zero = {"stage": stage} | sizes | (of_stage_three if stage == 3 else {})
     return more | {"zero_optimization": zero | dict(zero_options)}
 

@@ -46,7 +46,9 @@ def new_module(pl, job, is_manual):
                 scheduler.step()
 
         def configure_optimizers(self):
-            halves = [new_optimizer(each.parameters(), job) for each in (self.net[:3], self.net[3:])]
+            halves = [
+                new_optimizer(each.parameters(), job) for each in (self.net[:3], self.net[3:])
+            ]
             return tuple(map(list, zip(*halves, strict=True)))
 
     module = Manual() if is_manual else Module()
@@ -66,7 +68,11 @@ def lightning(job, package="lightning.pytorch", has_scaler=False, is_manual=Fals
     if job.checkpoint_every:
         # Under manual optimization, Lightning counts each optimizer's step.
         every = job.checkpoint_every * (2 if is_manual else 1)
-        callbacks.append(pl.callbacks.ModelCheckpoint(job.folder, "newest", every_n_train_steps=every, enable_version_counter=False))
+        callbacks.append(
+            pl.callbacks.ModelCheckpoint(
+                job.folder, "newest", every_n_train_steps=every, enable_version_counter=False
+            )
+        )
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=2,

@@ -81,7 +81,11 @@ def accelerate(job, has_scaler=False, stage=None, owns_loop=False):
                     optimizer.zero_grad()
                 else:
                     guard.step(loss)
-            if saves_state and accelerator.sync_gradients and (index + 1) % job.checkpoint_every == 0:
+            if (
+                saves_state
+                and accelerator.sync_gradients
+                and (index + 1) % job.checkpoint_every == 0
+            ):
                 accelerator.save_state(job.folder / "state")
     if guard is not None:
         guard.close()

@@ -98,7 +98,9 @@ class Table:
         unguarded = self.train(self.fast_job, folder=self.folder / "too_fast", guard=None)
         good = self.healthy.loss
         share = (min(unguarded.loss, 1e9) - self.recovered.loss) / (unguarded.loss - good)
-        figures = f"good {good:.3f}, unguarded {unguarded.loss:.3f}, recovered {self.recovered.loss:.3f}"
+        figures = (
+            f"good {good:.3f}, unguarded {unguarded.loss:.3f}, recovered {self.recovered.loss:.3f}"
+        )
         print(f"{self.name}: {figures}", file=sys.stderr)
         assert unguarded.loss > 1.3 * good, figures
         assert share > 0.5, figures

@@ -159,8 +159,8 @@ Verdict Guard::Impl::check(const Attempt& attempt, const Ruling& ruling) {
   if (verdict.applied) {
     // A policy that is rewarded alike for all its answers has none either, for a while.
     has_had_gradient_ = has_had_gradient_ || verdict.grad_norm > 0;
-    if (verdict.grad_norm == 0 && !has_had_gradient_ && verdict.events.empty() && ++steps_without_gradient_ == 10 &&
-        options.enabled) {
+    if (verdict.grad_norm == 0 && !has_had_gradient_ && verdict.events.empty() &&
+        ++steps_without_gradient_ == 10 && options.enabled) {
       tell("10 steps had no gradient at all; does backward reach the optimizer's parameters?");
     }
     // An optimizer can turn an element that was set to 0 into 0/0.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <functional>
@@ -29,6 +30,10 @@ class ToyLearner final : detail::Adapter, detail::Cursor, detail::BatchRunner {
     std::int64_t batches = 120;
     std::int64_t rows = 8;
     bool per_sample = true;
+    /// The data cannot be read again, and `rate` goes by the batch.
+    bool in_place = false;
+    /// The toy runs each pass and step by itself, as a framework's trainer does.
+    bool is_a_trainer = false;
     /// The run dies when it has drawn so many batches.
     std::int64_t dies_after = -1;
     std::function<double(std::int64_t step)> rate = [](auto) { return 0.05; };
@@ -50,7 +55,14 @@ class ToyLearner final : detail::Adapter, detail::Cursor, detail::BatchRunner {
   void go() {
     run_.begin_loop();
     while (std::ssize(verdicts) != setup_.dies_after && run_.next_batch(*this)) {
-      verdicts.push_back(run_.step(static_cast<detail::BatchRunner&>(*this)));
+      detail::BatchRunner& batch = *this;
+      if (!setup_.is_a_trainer) {
+        verdicts.push_back(run_.step(batch));
+        continue;
+      }
+      train(std::array{detail::Part()}, false);
+      if (verdicts.emplace_back(run_.check(&batch)).applied) step(verdicts.back().lr_scale, {});
+      clear_gradients();
     }
   }
   /// The points lie about y = 2x + 1.
@@ -77,6 +89,8 @@ class ToyLearner final : detail::Adapter, detail::Cursor, detail::BatchRunner {
     }
     return Drawn::batch;
   }
+
+  bool can_go_back() override { return !setup_.in_place; }
 
   // Adds `factor` times the gradient of the mean loss.
   detail::Losses forward(const detail::Part& part, double factor) {
@@ -142,7 +156,9 @@ class ToyLearner final : detail::Adapter, detail::Cursor, detail::BatchRunner {
   }
   std::optional<double> learning_rate() override { return highest_rate(); }
   // Between the verdict and the step, the position has moved on already.
-  double highest_rate() override { return setup_.rate(position().step - 1); }
+  double highest_rate() override {
+    return setup_.rate((setup_.in_place ? position().batch : position().step) - 1);
+  }
   std::vector<detail::WeightSize> weight_sizes() override {
     return {{"slope", 1, std::abs(weights[0])}, {"offset", 1, std::abs(weights[1])}};
   }
