@@ -22,7 +22,7 @@ class GuardedEngine(TrainingEngine):
             torch.nn.ModuleList(self.model_parts),
             optimizers,
             scheduler=self.optim.lr_schedulers.schedulers,
-            **{"directory": f"{self.output_dir}/spikeguard"} | self.options,
+            **self.options,
         )
         self.grad_norm = self.last_loss = torch.zeros(())
 
@@ -66,6 +66,7 @@ class GuardedEngine(TrainingEngine):
 
 def guarded(config: Trainer.Config, **options: Any) -> Trainer.Config:
     """The same configuration, for a Trainer with these options of `spikeguard.Guard`."""
+    options.setdefault("directory", f"{config.dump_folder}/spikeguard")
 
     class GuardedTrainer(Trainer):
         engine_cls = type("Engine", (GuardedEngine,), {"options": options})

@@ -259,6 +259,19 @@ def test_giving_up_saves_the_best_state(tmp_path):
     assert loss_of(module.net.eval(), new_data().tensors) < 0.3
 
 
+def test_a_step_that_cannot_be_run_again_is_judged_by_its_level(tmp_path, caplog):
+    class Once(Hasty):
+        def training_step(self, batch, batch_idx):
+            assert (self.current_epoch, batch_idx) not in self.samples, "only once"
+            return super().training_step(batch, batch_idx)
+
+    module = fit(
+        tmp_path, guard(recover=True), module=Once(), accumulate_grad_batches=1, max_epochs=9
+    )
+    assert caplog.text.count("could not be run again (AssertionError: only once") == 1
+    assert loss_of(module.net.eval(), new_data().tensors) < 0.3
+
+
 def test_three_garbage_batches_in_a_row_send_the_run_nowhere(tmp_path):
     faults = {(2, index): "nan-loss" for index in (3, 4, 5)}
     fit(tmp_path, guard(recover=True), faults=faults, accumulate_grad_batches=1)

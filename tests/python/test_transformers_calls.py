@@ -57,7 +57,7 @@ def test_the_ranks_of_a_tensor_parallel_group_count_their_tokens_once(tmp_path, 
     monkeypatch.setattr(trainer, "get_tp_size", lambda: 2)
     # Two groups of 10 tokens at a loss of 3. The Trainer's share is multiplied by the groups.
     share = torch.tensor(30 / 20 * 2)
-    assert trainer._train_call._per_token(share, torch.tensor(10), 20) == 3
+    assert trainer._train_call._measuring.per_token(share, torch.tensor(10), 20) == 3
 
 
 def test_a_signal_comes_from_the_models_output_or_is_refused(tmp_path):

@@ -67,4 +67,4 @@ def test_the_configuration_for_torchtitan_builds_the_guarded_trainer():
     program = "import titan_toy, with_torchtitan as w; print(w.llama()._owner.engine_cls.options)"
     paths = f"import sys; sys.path += [{str(HERE)!r}]; "
     result = launch("-c", paths + program, ranks=1, cwd=EXAMPLES / "stacks")
-    assert result.stdout.endswith("{'recover': True}\n"), result.stderr
+    assert "{'recover': True, 'directory': " in result.stdout, result.stderr

@@ -66,7 +66,7 @@ class InTrainer:
         self._runner: BatchRunner | None = None
         self._experiment: Experiment | None = None
         self._items: list[Any] = []
-        self._can_rerun = True
+        self._has_rerun, self._rerun_failure = False, ""
         self._change_is_announced = False
         self._events: Counter[str] = Counter()
         self._lr_scale = 1.0
@@ -143,7 +143,7 @@ class InTrainer:
 
     def hold(self, item: Any) -> None:
         """Before a micro-batch is run, which may take it apart."""
-        if self._runner is not None and self._can_rerun:
+        if self._runner is not None:
             self._items.append(own_containers(item))
 
     def let_go(self) -> None:
@@ -159,7 +159,10 @@ class InTrainer:
         if not items or self._runner is None:
             return guarded.check()
         with self._runner.holding(self._rerun, items, None):
-            return guarded.check(self._runner)
+            verdict = guarded.check(self._runner)
+        if self._has_rerun:
+            self._give_up_failed_reruns()
+        return verdict
 
     def note(self, verdict: Verdict) -> bool:
         """Whether the verdict changes what `counts` gives."""
@@ -189,7 +192,7 @@ class InTrainer:
             self._guarded.close()
 
     def _open(self) -> None:
-        options = self.options | {"directory": self.folder}
+        options: dict[str, Any] = self.options | {"directory": self.folder}
         saving = Saving(
             **{name: options.pop(name) for name in _OF_SAVING if name in options},
             extra_state=self.parts.extra_state,
@@ -209,22 +212,27 @@ class InTrainer:
 
     def _note_experiment(self, write: Callable[[Experiment, Path], None]) -> None:
         experiment, run = self._experiment, self.guarded.run
-        self.communicator.together(lambda: experiment and write(experiment, run.folder()))
+        self.communicator.together(lambda: write(experiment, run.folder()) if experiment else None)
 
     def _rerun(self, item: Any) -> Tensor:
         """A step that cannot be run twice is not worth the run, and then all weights do alike."""
-        if self._can_rerun:
-            try:
-                try:
-                    return self._loss_of(item)
-                except RuntimeError:
-                    # As for a gradient penalty, which takes derivatives itself.
-                    with torch.enable_grad(), self._runner.unsynced():  # type: ignore[union-attr]
-                        return self._loss_of(item).detach()
-            except Exception as error:
-                self._can_rerun = False
-                self.guarded.run.tell(
-                    f"a batch could not be run again ({_engine.printable(describe_error(error))}), "
-                    "so from now on recover judges by the level of the loss alone"
-                )
-        return torch.zeros(())
+        assert self._runner is not None
+        self._has_rerun = True
+        try:
+            with suppress(RuntimeError):
+                return self._loss_of(item)
+            # As for a gradient penalty, which takes derivatives itself.
+            with torch.enable_grad(), self._runner.unsynced():
+                return self._loss_of(item).detach()
+        except Exception as error:
+            self._rerun_failure = describe_error(error)
+            return torch.zeros(())
+
+    def _give_up_failed_reruns(self) -> None:
+        self._has_rerun = False
+        if failure := next(filter(None, self.communicator.share(self._rerun_failure)), None):
+            self._runner = None
+            self.guarded.run.tell(
+                f"a batch could not be run again ({_engine.printable(failure)}), so from now on "
+                "recover judges by the level of the loss alone"
+            )

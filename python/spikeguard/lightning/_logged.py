@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 # `self.log` gives these new tensors, and never changes the old ones.
-_OF_A_RESULT = ("value", "cumulated_batch_size", "_forward_cache", "has_reset")
+_OF_A_RESULT: tuple[str, ...] = ("value", "cumulated_batch_size", "_forward_cache", "has_reset")
 _OF_A_METRIC = ("_update_count", "_forward_cache", "_computed")
 
 

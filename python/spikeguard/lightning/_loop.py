@@ -139,7 +139,7 @@ class AutomaticLoop(GuardedLoop):
             loss: Tensor = self._bare_training_step(item).loss
         finally:
             mark.take_back()
-        return loss * self._trainer.accumulate_grad_batches
+        return loss * int(self._trainer.accumulate_grad_batches)
 
     def _run_micro_batch(
         self, run: Callable[..., Any], optimizer: object, batch_idx: int, kwargs: Any

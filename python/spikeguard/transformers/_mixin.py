@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -87,8 +87,7 @@ def guarded(trainer_class: type[T], /) -> type[T]:
             f"guarded takes a class such as Trainer or SFTTrainer, and not {trainer_class!r:.60}; "
             "write guarded(Trainer)(model, ...)"
         )
-    made: type[T] = _with_mixin(trainer_class)
-    return made
+    return _with_mixin(cast("type", trainer_class))
 
 
 @cache

@@ -43,7 +43,7 @@ def parts_of(trainer: Any) -> Parts:
 def options_for(
     trainer: Any, communicator: Communicator, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    options = {
+    options: dict[str, Any] = {
         "directory": Path(trainer.args.output_dir, "spikeguard"),
         "data_order": communicator.share(_data_order(trainer))[0],
     } | dict(given)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -18,14 +17,13 @@ from .._torch.communicators import communicator_for, find_communicator
 from .._torch.in_trainer import InTrainer, check_options
 from .._torch.non_finite_state import finite_names
 from .._torch.wrapping import require_attributes
-from .._verdict import Position, Verdict
-from ._logs import LossLog, mark_trl_metrics, trl_metrics
+from .._verdict import Verdict
+from ._checkpoints import resume, save_state
+from ._logs import LossLog, mark_trl_metrics
+from ._measuring import Measuring
 from ._set_up import makes_its_own_batches, options_for, parts_of
 
 TESTED = "Transformers 5.9"
-
-_IGNORED_LABEL = -100
-_OLDER_CHECKPOINTS = "A save_total_limit above 1 keeps older ones."
 
 
 class TrainCall(TrainerCallback):
@@ -42,9 +40,7 @@ class TrainCall(TrainerCallback):
         self._step, self._hooks = ExitStack(), ExitStack()
         self._is_judged = self._is_open = self._is_left_out = self._has_news = False
         self._take_back_metrics: Callable[[], None] = lambda: None
-        self._outputs: dict[str, Any] = {}
-        self._metrics: dict[str, float] = {}
-        self._unseen_signals: set[str] = set()
+        self._measuring = Measuring(trainer, ())
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -83,16 +79,13 @@ class TrainCall(TrainerCallback):
         communicator = find_communicator(None) if is_spread else communicator_for(args.world_size)
         require_attributes(trainer.accelerator.gradient_state, ("_set_sync_gradients",), TESTED)
         options = options_for(trainer, communicator, self._options)
-        self._guard = InTrainer(
-            "Transformers", communicator, options, parts_of(trainer), self._rerun
-        )
+        self._measuring = measuring = Measuring(trainer, check_options(options).signals())
+        self._hooks.enter_context(measuring.watching_outputs())
+        parts = parts_of(trainer)
+        self._guard = InTrainer("Transformers", communicator, options, parts, measuring.rerun)
         self.logs = LossLog()
-        self._unseen_signals = set(check_options(options).signals())
-        self._metrics = {}
-        if self._unseen_signals:
-            self._hooks.enter_context(trainer.model.register_forward_hook(self._keep_outputs))
         if self.checkpoint is not None:
-            self._resume(self._guard, Path(self.checkpoint), state)
+            resume(self._guard, Path(self.checkpoint), state, self._finite_before_resume)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self._is_judged:
@@ -129,11 +122,11 @@ class TrainCall(TrainerCallback):
         if self._is_left_out:
             loss = torch.zeros((), device=trainer.args.device)
         else:
-            if self._can_be_run_again(inputs):
+            if self._measuring.can_be_run_again(inputs):
                 guard.hold((inputs, num_items))
-            tokens = self._count_tokens(inputs, num_items)
+            tokens = self._measuring.count_tokens(inputs, num_items)
             loss = training_step(model, inputs, num_items)
-            self._observe(guard, loss, tokens, num_items)
+            self._measuring.observe(guard.guarded, loss, tokens, num_items)
         if trainer.accelerator.sync_gradients:
             self._judge(guard)
         # Without the filter, one NaN would stay in the Trainer's running sum for good.
@@ -153,77 +146,12 @@ class TrainCall(TrainerCallback):
             if not self._is_left_out:
                 run.open_batch()
 
-    def _can_be_run_again(self, inputs: Any) -> bool:
-        trainer = self._trainer
-        is_split = trainer.get_cp_size() > 1 or trainer.get_sp_size() > 1
-        return isinstance(inputs, Mapping) and not (is_split or makes_its_own_batches(trainer))
-
-    def _count_tokens(self, inputs: Any, num_items: Any) -> Tensor | None:
-        """Where the Trainer's loss is this micro-batch's sum over the whole batch's token count."""
-        trainer = self._trainer
-        labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
-        per_token = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
-        if not per_token or num_items is None or trainer.args.n_gpu > 1:
-            return None
-        return labels.ne(_IGNORED_LABEL).sum() if isinstance(labels, Tensor) else None
-
-    def _per_token(self, loss: Tensor, tokens: Tensor, num_items: Any) -> Tensor:
-        args = self._trainer.args
-        # The ranks of a tensor-parallel group hold the same tokens.
-        shares = args.world_size // self._trainer.get_tp_size()
-        ranks = shares if args.average_tokens_across_devices else 1
-        per_token: Tensor = loss.float() * num_items / (tokens.to(loss.device) * ranks)
-        return per_token
-
-    def _observe(
-        self, guard: InTrainer, loss: Tensor, tokens: Tensor | None, num_items: Any
-    ) -> None:
-        trainer, guarded = self._trainer, guard.guarded
-        if tokens is None:
-            guarded.observe("loss", loss * trainer.current_gradient_accumulation_steps)
-        else:
-            weight = tokens.to(loss.device).float()
-            guarded.observe("loss", self._per_token(loss, tokens, num_items), weight)
-        outputs, self._outputs = self._outputs, {}
-        for name in guarded.signals:
-            if (value := outputs.get(name, self._newest_metric(name))) is not None:
-                guarded.observe(name, value)
-                self._unseen_signals.discard(name)
-
-    def _keep_outputs(self, model: nn.Module, inputs: object, outputs: object) -> None:
-        if isinstance(outputs, Mapping) and model.training and self._guard:
-            self._outputs = {
-                name: outputs[name] for name in self._guard.guarded.signals if name in outputs
-            }
-
-    def _newest_metric(self, name: str) -> float | None:
-        """One generation serves several steps, and TRL forgets its figures when it logs."""
-        if values := trl_metrics(self._trainer).get(name):
-            self._metrics[name] = values[-1]
-        return self._metrics.get(name)
-
-    def _rerun(self, item: tuple[Any, Any]) -> Tensor:
-        trainer, (inputs, num_items) = self._trainer, item
-        tokens, take_back = self._count_tokens(inputs, num_items), mark_trl_metrics(trainer)
-        with trainer.compute_loss_context_manager():
-            prepared = trainer._prepare_inputs(inputs)
-            loss: Tensor = trainer.compute_loss(
-                trainer.model_wrapped, prepared, num_items_in_batch=num_items
-            )
-        take_back()
-        if tokens is None:
-            return loss.mean()
-        return self._per_token(loss.mean(), tokens.clamp(min=1), num_items)
-
     # The verdict
 
     def _judge(self, guard: InTrainer) -> None:
         trainer, guarded, self._is_open = self._trainer, guard.guarded, False
-        if self._unseen_signals and not self._is_left_out:
-            raise InputError(
-                f"the signal {min(self._unseen_signals)!r} has no values; the model's output or "
-                "the metrics of a TRL trainer must hold a number of that name"
-            )
+        if not self._is_left_out:
+            self._measuring.require_signals()
         if self.change_is_announced:
             guard.announce_change()
             self.change_is_announced = False
@@ -277,36 +205,5 @@ class TrainCall(TrainerCallback):
             self._guard.guarded.require_finite_state(on_all_ranks)
 
     def save(self, folder: Path) -> None:
-        if (guard := self._guard) is not None and guard.is_running:
-            guard.guarded.run.sync_log()
-            state = json.loads(guard.guarded.run.save_state()) | {"subfolder": guard.subfolder}
-            path = _state_file(folder, guard.communicator.rank)
-            guard.communicator.together(lambda: _engine.replace_file(path, json.dumps(state)))
-
-    def _resume(self, guard: InTrainer, folder: Path, state: Any) -> None:
-        def read() -> tuple[str, str] | None:
-            files = (_state_file(folder, rank) for rank in (guard.communicator.rank, 0))
-            text = next((_engine.read_text(file) for file in files if file.exists()), None)
-            return None if text is None else (text, _subfolder_in(text))
-
-        saved = guard.communicator.together(read)
-        if all(guard.communicator.share(saved is not None)) and saved is not None:
-            guard.resume(*saved, self._finite_before_resume, _OLDER_CHECKPOINTS)
-        else:
-            position = Position(state.global_step, state.global_step, int(state.epoch), 0)
-            guard.join(position, self._finite_before_resume)
-        # A checkpoint from an epoch's last step is written before that epoch has ended.
-        if guard.guarded.position.epoch < int(state.epoch):
-            guard.guarded.run.end_epoch()
-
-
-def _state_file(folder: Path, rank: int) -> Path:
-    return folder / f"spikeguard_state_{rank}.json"
-
-
-def _subfolder_in(state: str) -> str:
-    try:
-        return str(json.loads(state).get("subfolder", "."))
-    except (ValueError, AttributeError):
-        # The engine names the damage.
-        return "."
+        if self._guard is not None and self._guard.is_running:
+            save_state(self._guard, folder)
