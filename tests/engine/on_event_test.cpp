@@ -38,7 +38,8 @@ BOOST_AUTO_TEST_CASE(rank_zero_hears_of_any_rank_and_what_it_throws_ends_nothing
   BOOST_REQUIRE(heard.size() == 2U);
   const auto& [rank, event] = heard.front();
   BOOST_TEST((rank == 0 && event.action == Action::skip && event.ranks == std::vector{2}));
-  BOOST_TEST(told.find("batch 2, and the run goes on: the chat\\nis down") != std::string::npos);
+  BOOST_TEST(told.find("batch 2, and the run goes on: the chat\\x0ais down") != std::string::npos,
+             told);
   BOOST_TEST(told.find("batch 6 (2 times so far)") != std::string::npos);
 }
 

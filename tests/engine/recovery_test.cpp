@@ -103,7 +103,12 @@ BOOST_AUTO_TEST_CASE(a_return_in_place_reads_no_batch_twice_and_is_repeated_by_i
       const Exclusions record = record_of(setup);
       BOOST_TEST(first.error < 0.3);
       BOOST_TEST(std::ssize(first.verdicts) == setup.batches);
-      BOOST_TEST((record.contains(from) && !record.contains(20) && !record.contains(190)));
+      BatchSet lost;
+      for (const Verdict& each : first.verdicts) {
+        if (each.rollback) lost.insert({each.rollback->to_batch, each.batch});
+        if (!each.applied) lost.insert({each.batch, each.batch});
+      }
+      BOOST_TEST((record.ranges() == lost.ranges() && !record.contains(190)), first.told);
       BOOST_TEST((record.kept_of(from - 2) == Kept::nothing));
       const auto is_return = [](const Event& each) {
         return each.action == Action::rollback && each.cause == Cause::state;

@@ -2,6 +2,7 @@
 
 #include <torch/data/dataloader.h>
 #include <torch/data/datasets/tensor.h>
+#include <torch/data/samplers/sequential.h>
 #include <boost/test/unit_test.hpp>
 
 #include "training/learner.hpp"
