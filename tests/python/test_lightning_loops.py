@@ -18,6 +18,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import CombinedLoader
 from lightning_toy import Module, fit, saving
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 from toy import LENIENT, assert_same, excluded_in, frozen, loss_of, new_data, new_model, refused
 
@@ -151,7 +152,7 @@ class Adversaries(Module):
         return [torch.optim.AdamW(each.parameters(), lr=0.01) for each in (self.net, self.other)]
 
 
-def test_each_step_of_manual_optimization_gets_its_verdict(tmp_path):
+def test_each_step_of_manual_optimization_gets_its_verdict(tmp_path, caplog):
     def run(folder, *callbacks, **options):
         return fit(folder, *callbacks, module=Adversaries(**options), accumulate_grad_batches=1)
 
@@ -159,6 +160,8 @@ def test_each_step_of_manual_optimization_gets_its_verdict(tmp_path):
     first = run(tmp_path, guard(), faults={(1, 3, 0): "nan-loss", (2, 5, 1): "spike"})
     assert excluded_in(tmp_path / "spikeguard") == [2 * 19, 2 * 37 + 1]
     assert_same(frozen(run(tmp_path, guard())), frozen(first))
+    run(tmp_path / "recover", guard(recover=True))
+    assert caplog.text.count("several losses, so recover only mends sudden damage") == 1
     with refused("steps without a verdict"):
         run(tmp_path / "bare", guard(), is_wrapped=False)
 
@@ -201,11 +204,14 @@ def test_another_experiment_does_not_inherit_the_exclusions_but_a_restart_does(t
     assert len(fit(tmp_path, guard(), logger=CSVLogger(tmp_path)).samples) == 48
     assert "the run on record has finished, so this one has the folder" in caplog.text
 
+    fit(tmp_path, guard(), logger=CSVLogger(tmp_path), accumulate_grad_batches=4)
+
     root = tmp_path / "unnamed"
     fit(root, guard(), faults={(0, 6): "nan-loss"})
     wider = Module()
     wider.extra = torch.nn.Linear(1, 1)
     assert len(fit(root, guard(), module=wider).samples) == 48
+    assert len(fit(root, guard(), limit_train_batches=8).samples) == 24
     other = DataLoader(new_data(seed=1), 8)
     saver = saving(root, every_n_train_steps=10)
     fit(root, guard(), saver, loader=other, faults={(2, 0): "nan-loss"})
@@ -270,6 +276,29 @@ def test_a_step_that_cannot_be_run_again_is_judged_by_its_level(tmp_path, caplog
     )
     assert caplog.text.count("could not be run again (AssertionError: only once") == 1
     assert loss_of(module.net.eval(), new_data().tensors) < 0.3
+
+
+@pytest.mark.parametrize("change", ["group", "pruning", "nothing"])
+def test_late_damage_is_mended_and_a_change_since_the_snapshot_stays(tmp_path, change):
+    class Changing(Callback):
+        def on_train_batch_start(self, trainer, module, _, index):
+            if (trainer.current_epoch, index) == (5, 2) and change == "group":
+                module.optimizer.add_param_group({"params": module.net[0].parameters()})
+                module.scheduler.base_lrs.append(0.01)
+            if (trainer.current_epoch, index) == (5, 2) and change == "pruning":
+                prune.l1_unstructured(module.net[4], "weight", 1)
+            if (trainer.current_epoch, index) == (5, 4):
+                module.net[4].bias.data += 4
+
+    def new_optimizer(parameters, lr):
+        return torch.optim.AdamW(list(parameters)[2:], lr)
+
+    module, callback = Module(optimizer=new_optimizer), GuardCallback(recover=True)
+    fit(tmp_path, callback, Changing(), module=module, accumulate_grad_batches=1, max_epochs=6)
+    assert excluded_in(tmp_path / "spikeguard")[0] <= 80
+    assert loss_of(module.net.eval(), new_data().tensors) < 0.5
+    assert len(module.optimizer.param_groups) == (2 if change == "group" else 1)
+    assert callback.verdict.lr_scale == 1
 
 
 def test_three_garbage_batches_in_a_row_send_the_run_nowhere(tmp_path):

@@ -21,12 +21,14 @@ std::filesystem::path folder_of_the_job(const ScratchFolder& own) {
 std::string train_too_fast(const std::filesystem::path& folder, bool begins_batches,
                            std::vector<Event>& heard) {
   Learner learner;
+  const at::Tensor late = learner.net.register_parameter("late", at::zeros({1}));
   GuardOptions options = quietly({.directory = folder, .recover = true});
   options.on_event = [&](const Event& event) { heard.push_back(event); };
   TorchGuard guard(learner.net, learner.optimizer, job(), options,
                    {.schedulers = {&learner.scheduler}});
   Verdict verdict;
   for (int batch = 0; batch < 110; ++batch) {
+    if (batch == 38) learner.optimizer.add_param_group(std::vector{late});
     if (batch == 40) learner.optimizer.param_groups()[0].options().set_lr(30);
     if (begins_batches && !guard.begin_batch()) continue;
     const at::Tensor loss = learner.net.loss(make_rows(16, batch));
@@ -35,6 +37,7 @@ std::string train_too_fast(const std::filesystem::path& folder, bool begins_batc
   }
   BOOST_TEST((verdict.applied && verdict.loss < 3 && verdict.lr_scale < 1));
   BOOST_TEST((guard.position().batch == 110 && guard.engine().is_excluded(40)));
+  BOOST_TEST(learner.optimizer.param_groups().size() == 2U);
   return learner.state_and_generator();
 }
 

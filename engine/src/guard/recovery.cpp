@@ -23,6 +23,7 @@ constexpr double credit_per_step = 0.005;
 constexpr int most_rounds = 3;
 // How far broken samples lie above the others of their batch.
 constexpr double least_contrast = 100;
+constexpr double cost_of_an_inquiry = 2;
 constexpr int refusals_that_blame_the_state = 3;
 
 std::vector<double> all_losses(const Trials& trials) {
@@ -226,8 +227,22 @@ Verdict Recovery::judge_untried(const std::function<Verdict(const Ruling&)>& che
       return *back;
     }
   }
+  if (trials != nullptr) inquire_if_it_lasts(verdict);
   conclude(verdict, trials);
   return verdict;
+}
+
+// No experiment has told a hard batch from damage, and the next look may come after the run's end.
+void Recovery::inquire_if_it_lasts(const Verdict& verdict) {
+  const auto is_high = [](const Trouble& each) {
+    return each.event.signal == loss_name && each.grade >= Grade::unusual;
+  };
+  if (!verdict.applied) return;
+  const bool is_troubled = std::ranges::any_of(GuardInternals::findings(guard_).troubles, is_high);
+  high_in_a_row_ = is_troubled ? high_in_a_row_ + 1 : 0;
+  if (high_in_a_row_ != 2 || review_.follows() || credit_ < cost_of_an_inquiry) return;
+  credit_ -= cost_of_an_inquiry;
+  review_.inquire_at_once();
 }
 
 void Recovery::tell_of_no_trials() {
@@ -297,7 +312,7 @@ void Recovery::learn_rate(std::int64_t batch) {
 
 void Recovery::note_load(bool is_resume) {
   has_resumed_ = has_resumed_ || is_resume;
-  refused_in_a_row_ = 0;
+  refused_in_a_row_ = high_in_a_row_ = 0;
   review_.forget();
 }
 

@@ -52,6 +52,7 @@ class Recovery {
   Diagnosis experiment(Trials& trials, const Ruling& ruling, bool may_probe);
   bool drop(Trials& trials, Diagnosis& diagnosis, std::optional<RecoveryLine>& line);
   std::optional<Verdict> return_for_weights();
+  void inquire_if_it_lasts(const Verdict& verdict);
   void note_finding(const Diagnosis& diagnosis);
   void note_samples(const RecoveryLine& line, Event event);
   void conclude(Verdict& verdict, Trials* trials);
@@ -72,6 +73,7 @@ class Recovery {
   double borne_loss_ = -std::numeric_limits<double>::infinity();
   bool doubts_a_rank_ = false;
   int refused_in_a_row_ = 0;
+  int high_in_a_row_ = 0;
   std::int64_t thinned_batches_ = 0;
   bool has_resumed_ = false;
   bool has_told_of_no_trials_ = false;

@@ -10,6 +10,7 @@ from typing import Any
 from .._errors import InputError
 from .data import certain_length
 from .guarded_model import GuardedModel
+from .wrapping import is_of_class
 
 
 class BatchLoop:
@@ -17,7 +18,9 @@ class BatchLoop:
         self, guarded: GuardedModel, loader: Iterable[Any], accumulate: int | None, rereads_by: str
     ) -> None:
         """`rereads_by` is the guard's argument that needs a way back in the data, if any does."""
-        self.can_go_back = not isinstance(loader, Iterator)
+        # DeepSpeed's loader is its own iterator, and begins again all the same.
+        is_used_up = isinstance(loader, Iterator) and not is_of_class(loader, "DeepSpeedDataLoader")
+        self.can_go_back = not is_used_up
         if rereads_by and not self.can_go_back:
             raise InputError(
                 f"a rollback must read the data again, so with {rereads_by} give batches a "
@@ -85,10 +88,14 @@ class BatchLoop:
 
     def _every_item(self) -> Iterator[Any]:
         """The gradients carry over into the next epoch, as they do in a loop without `batches`."""
-        for item in self._loader:
-            yield item
-            if self._guarded.stopped:
-                return
+        guarded, cursor = self._guarded, self._cursor
+        cursor.start_epoch(self._loader, 1)
+        if cursor.is_moving:
+            cursor.follow(cursor.drawn_at_target(guarded.position.batch_in_epoch * self._count))
+        while not guarded.stopped and (items := cursor.draw(1)):
+            yield items[0]
+        if not guarded.stopped:
+            guarded.run.end_epoch()
 
     def _begin(self) -> None:
         guarded = self._guarded

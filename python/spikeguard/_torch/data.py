@@ -136,6 +136,8 @@ class Cursor:
         self.indices: DatasetIndices | None = None
         self.items_are_numbers = False
         self._count = 1
+        # The items of this epoch so far.
+        self._drawn = 0
         self._loader: Any = None
         self._iterator: Iterator[Any] | None = None
         self._epoch_start: dict[str, Any] | None = None
@@ -155,6 +157,7 @@ class Cursor:
             "epoch_start": self._epoch_start,
             "first_items": self._first_items and list(self._first_items),
             "has_ended": self._has_ended,
+            "drawn": self._drawn,
             "loader": self._loader.state_dict() if can_seek(self._loader) else None,
         }
 
@@ -169,7 +172,12 @@ class Cursor:
     def start_epoch(self, loader: Iterable[Any], count: int) -> None:
         """`count` items make a batch."""
         self._loader, self._count, self._iterator = loader, count, None
-        self._has_ended = False
+        self._has_ended, self._drawn = False, 0
+
+    def drawn_at_target(self, otherwise: int) -> int:
+        """For a loop whose batches do not begin with its epochs."""
+        assert self._target is not None
+        return 0 if otherwise == 0 else int(self._target.get("drawn", otherwise))
 
     def follow(self, batch_in_epoch: int) -> None:
         """Collective. Goes to the place that `go_to` was given."""
@@ -178,7 +186,7 @@ class Cursor:
         if change := target.get("rank_change"):
             self._keep_own_generators(target, change)
         self._communicator.together(lambda: self._seek(target, batch_in_epoch))
-        self._target = None
+        self._target, self._drawn = None, batch_in_epoch * self._count
 
     def draw(self, count: int) -> list[Any]:
         """The next items, or as many as are left."""
@@ -186,7 +194,7 @@ class Cursor:
             self._epoch_start = order_state(self._loader, self._generators)
             self._iterator, self._first_items = self._iterate(), []
         items = self._take(count)
-        self._has_ended = not items
+        self._has_ended, self._drawn = not items, self._drawn + len(items)
         self.items_are_numbers = all(isinstance(each, int | None) for each in items)
         return items
 
@@ -317,7 +325,7 @@ def for_another_rank(
         moments = {key: state[key] and state[key] | own for key in ("now", "epoch_start")}
         return state | moments | {"first_items": None}
     if saved_ranks == ranks:
-        return common
+        return common | {key: state[key] for key in ["drawn"] if key in state}
     change = RankChange(saved_ranks=saved_ranks, loaders_differed=True, items_differed=True)
     return (
         common | {key: state.get(key) for key in ("length", "replicas")} | {"rank_change": change}

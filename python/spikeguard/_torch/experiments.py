@@ -17,6 +17,7 @@ from torch import nn
 
 from .. import _engine
 from .._errors import InputError, report
+from .communicators import describe_error
 from .data import checksums
 from .modules import named_parameters
 
@@ -32,8 +33,8 @@ class Experiment:
     first_item: list[int]
     name: str
     """What the trainer calls this run. A restart may get a new name too."""
-    batch_size: int | None = None
-    """Where the trainer searches for one that fits."""
+    size: int | None = None
+    """What else an index depends on: a batch size that was searched for, or an epoch's length."""
     record_size_at_end: int | None = None
 
     def note_in(self, folder: Path) -> None:
@@ -48,7 +49,8 @@ class Experiment:
         for number in count(1):
             folder = base if number == 1 else base / f"experiment-{number}"
             earlier = read_experiment(folder)
-            why = earlier and _excludes_something(folder) and self._differs_from(earlier, folder)
+            is_in_the_way = earlier and (_excludes_something(folder) or earlier.order != self.order)
+            why = earlier and is_in_the_way and self._differs_from(earlier, folder)
             if not why:
                 break
             if number == 1:
@@ -63,11 +65,12 @@ class Experiment:
             return "has finished"
         if self.model != earlier.model:
             return "trained another model"
-        if self.batch_size != earlier.batch_size:
-            return "had another batch size"
         # The record itself refuses another order, which is more often a slip than an experiment.
-        is_comparable = (self.order, self.ranks) == (earlier.order, earlier.ranks)
-        if is_comparable and _engine.are_other_samples([earlier.first_item], [self.first_item]):
+        if (self.order, self.ranks) != (earlier.order, earlier.ranks):
+            return ""
+        if self.size != earlier.size:
+            return "had another size of batch or epoch"
+        if _engine.are_other_samples([earlier.first_item], [self.first_item]):
             return "began with other data"
         return ""
 
@@ -87,12 +90,13 @@ def read_experiment(folder: Path) -> Experiment | None:
         fields = json.loads(_engine.read_text(path))
         if fields.pop("version") != _VERSION:
             raise ValueError(f"it is not of version {_VERSION}")
-        experiment = Experiment(**fields)
-        _engine.are_other_samples([experiment.first_item], [])
+        experiment = Experiment(**{name: fields[name] for name in Experiment.__annotations__})
+        if not all(type(each) is int and 0 <= each < 2**32 for each in experiment.first_item):
+            raise ValueError("first_item must be a list of checksums")
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise InputError(
-            f"{_engine.printable(f'{path} cannot be used: {error!s}')}; delete it if this run is "
-            "the one on record there, or use another directory"
+            _engine.printable(f"{path} cannot be used ({describe_error(error)})")
+            + "; delete it if this run is the one on record there, or use another directory"
         ) from error
     return experiment
 

@@ -84,7 +84,7 @@ class InTrainer:
     def folder(self) -> Path | None:
         return self._base and self._base / self.subfolder
 
-    def begin(self, first_item: object, name: str, batch_size: int | None = None) -> None:
+    def begin(self, first_item: object, name: str, size: int | None = None) -> None:
         def choose() -> str:
             if self._base is None or self.communicator.rank != 0:
                 return "."
@@ -94,7 +94,7 @@ class InTrainer:
                 order=dict(self.options["data_order"]),
                 ranks=self.communicator.size,
                 name=name,
-                batch_size=batch_size,
+                size=size,
             )
             return str(self._experiment.choose_folder(self._base).relative_to(self._base))
 
@@ -132,9 +132,13 @@ class InTrainer:
         """Collective, between batches. A trainer may replace its optimizers during the run."""
         if list(map(id, optimizers)) == list(map(id, self.parts.optimizers)):
             return
+        self.parts.optimizers = list(optimizers)
+        self.reopen()
+
+    def reopen(self) -> None:
+        """Collective, between batches. Goes on with the present parts and options."""
         state = self.guarded.run.save_state()
         self.close()
-        self.parts.optimizers = list(optimizers)
         self._open()
         self.guarded.load_state(state)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -57,6 +58,11 @@ class SetUpCheck:
     def before_verdict(self, has_loss: bool, gradients: Gradients) -> None:
         if self._steps < _STEPS_TO_WATCH and has_loss and not gradients.exist():
             self._complain(_NO_GRADIENT)
+        if self._steps < _STEPS_TO_WATCH and not self._framework and _accelerate_accumulates():
+            self._complain(
+                "Accelerate is in the middle of accumulating, and the guard steps all the same; "
+                "give it the optimizer that accelerator.prepare has returned"
+            )
 
     def allow_step(self, gradients: Gradients) -> None:
         """Collective. After a verdict that applies its batch."""
@@ -98,6 +104,11 @@ class SetUpCheck:
         if text not in self._told:
             self._told.add(text)
             report(text)
+
+
+def _accelerate_accumulates() -> bool:
+    state = sys.modules.get("accelerate.state")
+    return state is not None and not state.GradientState().sync_gradients
 
 
 def _weak(check: SetUpCheck, method: Callable[..., None]) -> Callable[..., None]:

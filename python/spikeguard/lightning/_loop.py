@@ -64,7 +64,8 @@ class GuardedLoop:
     def _begin_batch(self, batch: object) -> None:
         guard, trainer = self.guard, self._trainer
         if not guard.is_running:
-            guard.begin(batch, self.experiment_name)
+            length = trainer.num_training_batches
+            guard.begin(batch, self.experiment_name, length if isinstance(length, int) else None)
         guard.follow(trainer.optimizers)
         while guard.guarded.position.epoch < trainer.current_epoch:
             guard.guarded.run.end_epoch()

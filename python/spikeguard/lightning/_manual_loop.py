@@ -39,6 +39,7 @@ class ManualLoop(GuardedLoop):
     ) -> None:
         super().__init__(trainer, undo, on_verdict)
         self._verdict: Verdict | None = None
+        self._verdicts_in_step = 0
         self._own_signals = _later_losses(len(trainer.optimizers))
         # Under which names the losses of this step's remaining verdicts are observed.
         self._signals: list[str] = []
@@ -52,8 +53,23 @@ class ManualLoop(GuardedLoop):
         if not self._has_new_gradients:
             self._begin_batch(kwargs.get("batch"))
         self._signals = ["loss", *self._own_signals]
-        self._verdict = None
-        return run(kwargs)
+        self._verdict, self._verdicts_in_step = None, 0
+        output = run(kwargs)
+        if self._verdicts_in_step > 1 and not self._has_new_gradients:
+            self._judge_as_adversaries()
+        return output
+
+    def _judge_as_adversaries(self) -> None:
+        """The first of several losses may rise because the other network has become better."""
+        options = self.guard.options
+        loss, recovery = options.get("loss", {}), options.get("recovery", {})
+        if options.get("recover") and "on_level_shift" not in loss and "signal" not in recovery:
+            options["loss"] = loss | {"on_level_shift": "observe"}
+            self.guard.reopen()
+            self.guard.guarded.run.tell(
+                "this step has several losses, so recover only mends sudden damage; to have it "
+                "judge the progress, name a signal in recovery.signal"
+            )
 
     def _backward(
         self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any
@@ -71,6 +87,7 @@ class ManualLoop(GuardedLoop):
             if not self._has_new_gradients and guarded.gradients.exist():
                 raise InputError("the guard has seen no loss before this step; use manual_backward")
             self._has_new_gradients = False
+            self._verdicts_in_step += 1
             self._observe_signals(self._trainer.callback_metrics)
             self._signals = self._signals[1:] or self._signals
             self._verdict = self._judge(self._trainer.fit_loop.epoch_loop.batch_idx)

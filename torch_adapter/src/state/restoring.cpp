@@ -232,10 +232,6 @@ void Restoring::load_optimizers() {
   const auto tensor_named = [&](const std::string& name) { return loaded(name); };
   for (std::size_t i = 0; i < model_.optimizers.list.size(); ++i) {
     torch::optim::Optimizer& optimizer = *model_.optimizers.list[i];
-    std::vector<std::unique_ptr<torch::optim::OptimizerOptions>> present;
-    for (const auto& group : optimizer.param_groups()) {
-      if (in_place) present.push_back(group.options().clone());
-    }
     const auto whole = saved_.archives.find(c10::str("optimizer/", i));
     if (whole != saved_.archives.end()) {
       // Loading keeps the state of a parameter that had none when it was saved.
@@ -243,10 +239,6 @@ void Restoring::load_optimizers() {
       whole->second.read([&](auto& in) { optimizer.load(in); }, tensor_named);
     }
     for (std::size_t index = 0; index < optimizer.param_groups().size(); ++index) {
-      if (in_place) {
-        optimizer.param_groups()[index].set_options(std::move(present[index]));
-        continue;
-      }
       torch::optim::OptimizerOptions& options = optimizer.param_groups()[index].options();
       const std::string place = c10::str(i, '/', index);
       if (const auto own = saved_.archives.find("options/" + place); own != saved_.archives.end()) {
@@ -270,7 +262,7 @@ void Restoring::load_the_rest() {
   for (const auto& [name, parameter] : known_parameters(model_)) {
     put("parameter/" + name, parameter);
     const auto given = model_.given_requires_grad.find(name);
-    if (given == model_.given_requires_grad.end()) continue;
+    if (in_place || given == model_.given_requires_grad.end()) continue;
     const bool is_toggled = std::ranges::count(toggled, (given->second ? "-" : "+") + name) > 0;
     if (parameter.is_leaf()) parameter.set_requires_grad(given->second != is_toggled);
   }

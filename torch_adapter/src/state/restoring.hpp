@@ -21,7 +21,7 @@ class Restoring final : public detail::StateTarget {
   void write(std::size_t tensor, std::uint64_t offset, std::string_view bytes) override;
   void finish() override;
 
-  /// As for `TrainingState::load_snapshot`.
+  /// Leaves alone the generators, the schedulers, and which parameters are frozen.
   bool in_place = false;
 
  private:

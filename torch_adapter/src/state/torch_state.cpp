@@ -105,6 +105,11 @@ bool TorchState::take_snapshot(int slot) {
 void TorchState::load_snapshot(int slot, bool in_place) {
   const Capture& saved = snapshots_.at(slot).capture.value();
   copier.wait();
+  // In place, the moment at which the run has added a group will not come again.
+  std::vector<std::vector<torch::optim::OptimizerParamGroup>> present;
+  for (const auto* optimizer : model_.optimizers.list) {
+    if (in_place) present.push_back(optimizer->param_groups());
+  }
   Restoring restoring(model_, saved, {model_.communicator.rank(), model_.communicator.size()});
   restoring.in_place = in_place;
   {
@@ -114,6 +119,13 @@ void TorchState::load_snapshot(int slot, bool in_place) {
     }
   }
   restoring.finish();
+  for (std::size_t i = 0; i < present.size(); ++i) {
+    auto& groups = model_.optimizers.list[i]->param_groups();
+    for (std::size_t index = 0; index < present[i].size(); ++index) {
+      if (index == groups.size()) groups.push_back(present[i][index]);
+      groups[index].set_options(present[i][index].options().clone());
+    }
+  }
 }
 
 void TorchState::swap_weights(int slot) {

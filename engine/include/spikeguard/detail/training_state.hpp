@@ -94,7 +94,7 @@ class TrainingState {
   /// that all parameters and optimizer state are finite. Throws std::bad_alloc.
   virtual bool take_snapshot(int slot) = 0;
   /// Collective. `in_place` leaves alone the place in the data, the generators, the schedulers and
-  /// the options of the parameter groups.
+  /// the parameter groups with their options.
   virtual void load_snapshot(int slot, bool in_place) = 0;
   virtual void free_snapshot(int slot) = 0;
 

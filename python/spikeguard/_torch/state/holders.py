@@ -132,7 +132,7 @@ class Holders:
             pairs = zip(self.optimizers.values(), saved_groups, strict=True)
             saved_groups = [_with_present_schedule(each.optimizer, saved) for each, saved in pairs]
         if "model" in parts:
-            self._load_trained(parts, is_portable)
+            self._load_trained(parts, is_portable, not in_place)
         for each, groups in zip(self.optimizers.values(), saved_groups, strict=True):
             each.finish_load(groups)
         parameters = self.parameters()
@@ -161,7 +161,7 @@ class Holders:
             weights = fsdp1.local_weights(self.model) if self.is_fsdp1 else self.model.state_dict()
         return {"model": weights} | {name: each.state() for name, each in self.optimizers.items()}
 
-    def _load_trained(self, parts: dict[str, Any], is_portable: bool) -> None:
+    def _load_trained(self, parts: dict[str, Any], is_portable: bool, is_strict: bool) -> None:
         if self.weights is not None:
             for name, weight in self.weights.tensors.items():
                 weight.copy_(parts["model"][name])
@@ -171,7 +171,9 @@ class Holders:
                 weight.copy_(parts["model"][name])
         else:
             with fsdp1.named_shards(self.model) if self.is_fsdp1 else nullcontext():
-                self.model.load_state_dict(parts["model"])
+                self.model.load_state_dict(
+                    parts["model"], **({} if is_strict else {"strict": False})
+                )
         for name, each in self.optimizers.items():
             if self.is_fsdp1 and is_portable:
                 fsdp1.load_optimizer_shards(self.model, each.optimizer, parts[name])

@@ -126,7 +126,8 @@ class Restoring:
         for name, target in self.targets.items():
             path = tuple(self.saved["tensors"][name]["paths"][0])
             # The data goes back at the next draw, and a buffer that is a cache may have grown.
-            goes_on = self.in_place and path[0] in ("groups", "steppers")
+            is_renamed = path[0] == "model" and path not in now
+            goes_on = self.in_place and (is_renamed or path[0] in ("groups", "steppers"))
             if goes_on or path[0] in ("data", "buffers") or target.local.numel() == 0:
                 continue
             if path not in now or not _have_same_values(now[path].local, target.local):

@@ -151,11 +151,21 @@ class TrainingState:
     def load_snapshot(self, slot: int, in_place: bool) -> None:
         saved, copy = self._snapshots[slot]
         self.streams.wait()
+        # In place, the moment at which the run has added a group will not come again.
+        pairs = zip(self.holders.optimizers.values(), saved["parts"]["groups"], strict=True)
+        added = [(each.optimizer, each.optimizer.param_groups[len(then) :]) for each, then in pairs]
         restoring = self.begin_restoring(saved)
         restoring.in_place = in_place
         for name, target in restoring.targets.items():
             target.local.copy_(copy.tensors[name])
+            # Pruning keeps a weight under another name.
+            live = self._weights[slot].get(name) if in_place else None
+            if live is not None and place_of(live) != place_of(target.local):
+                live.copy_(target.local)
         self.finish_restoring(restoring, self._communicator.size)
+        for optimizer, groups in added if in_place else ():
+            for group in groups:
+                optimizer.add_param_group(group)
 
     @torch.no_grad()
     def swap_weights(self, slot: int) -> None:
