@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from .._errors import InputError
-from .data import certain_length
 from .guarded_model import GuardedModel
+from .loaders import certain_length
 from .wrapping import is_of_class
 
 

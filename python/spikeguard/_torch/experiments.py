@@ -18,7 +18,7 @@ from torch import nn
 from .. import _engine
 from .._errors import InputError, report
 from .communicators import describe_error
-from .data import checksums
+from .loaders import checksums
 from .modules import named_parameters
 
 _FILE, _RECORD, _VERSION = "experiment.json", "excluded_batches.jsonl", 1

@@ -89,17 +89,19 @@ class GuardedModel:
         is_declared = (options.get("data_order") or {}).get("global_batch_size") is not None
         self.cursor = Cursor(self.generators, communicator, is_declared)
         self.cursor.indices = DatasetIndices() if saving.recovers else None
-        self._model, self._schedulers = (
-            model,
-            self.stack.schedulers + _not_stepped_by(self.stack, schedulers),
-        )
+        self._model = model
+        # A DeepSpeed engine steps its own, which the user may name as well.
+        own = self.stack.schedulers
+        self._schedulers = [
+            each for each in schedulers if getattr(each, "scheduler", each) not in own
+        ]
         weights = self.stack.weights
         if weights is None and saving.leaves_out_frozen:
             weights = WeightView(self.gradients.named_parameters())
         holders = Holders(
             model,
             optimizers,
-            self._schedulers,
+            [*own, *self._schedulers],
             [self.scaler.scaler] if self.scaler else [],
             saving.extra_state,
             self.buffers,
@@ -325,20 +327,13 @@ class GuardedModel:
         self.gradients.let_go()
         with self.stepping(lr_scale):
             self.stack.step(evaluate)
-        self._step_each(self._schedulers[len(self.stack.schedulers) :])
+        for scheduler in self._schedulers:
+            scheduler.step()
 
     def step_schedulers(self) -> None:
         self.stack.show_step(True)
-        self._step_each(self._schedulers)
-
-    @staticmethod
-    def _step_each(schedulers: Sequence[Any]) -> None:
-        for scheduler in schedulers:
+        for scheduler in (*self.stack.schedulers, *self._schedulers):
             scheduler.step()
-
-
-def _not_stepped_by(stack: Stack, schedulers: Sequence[Any]) -> list[Any]:
-    return [each for each in schedulers if getattr(each, "scheduler", each) not in stack.schedulers]
 
 
 def _average_closure(

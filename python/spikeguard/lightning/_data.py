@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-from .._torch.data import can_seek, drop, order_state, restore_order
+from .._torch.loaders import can_seek, drop, order_state, restore_order
 from .._torch.undo import Generators, storable
 from .._torch.wrapping import is_of_class, require_attributes
 from ._loop import wrap_private

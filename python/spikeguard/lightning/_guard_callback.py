@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from .._errors import InputError
 from .._options import TrainerOptions
 from .._torch.communicators import Communicator, communicator_for
-from .._torch.data import data_order_of
 from .._torch.in_trainer import InTrainer, Parts, check_options
+from .._torch.loaders import data_order_of
 from .._torch.non_finite_state import finite_names
 from .._torch.wrapping import is_of_class
 from .._verdict import Position, Verdict
