@@ -45,8 +45,6 @@ GuardOptions with_on_event(GuardOptions options, nb::handle adapter) {
     try {
       adapter.attr("announce")(event_fields(event));
     } catch (const nb::python_error& error) {
-      // Ctrl-C is no error of the function's, and takes effect once the verdict is carried out.
-      if (error.matches(PyExc_KeyboardInterrupt)) return PyErr_SetInterrupt();
       throw Error(nb::cast<std::string>(error.type().attr("__name__")) + ": " +
                   nb::str(error.value()).c_str());
     }

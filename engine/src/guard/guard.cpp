@@ -372,6 +372,8 @@ std::string Guard::save() const {
                            impl_->options.data_order, impl_->position, impl_->exclusions());
   impl_->sequence.save(state);
   if (impl_->announces_change) state["announces_change"] = true;
+  const Json shown = data_order_json(impl_->shared_record().shown_order());
+  if (!shown.empty()) state["shown_order"] = shown;
   state["signals"] = impl_->own.save();
   if (impl_->progress) state["progress"] = impl_->progress->save();
   return dump_json(state);
@@ -398,12 +400,14 @@ void Guard::load(std::string_view state) {
     saved_ranks = fields.small_integer("rank_count");
     const bool is_mine =
         saved_ranks == communicator.size() && fields.small_integer("rank") == communicator.rank();
+    const std::optional<DataOrder> shown = saved_shown_order(fields);
     Progress progress;
     if (fields.has("progress")) progress.load(fields.object("progress"));
     impl_->sequence.load(fields, [&] { impl_->own.load(fields.object("signals"), is_mine); });
     impl_->position = position;
     if (impl_->progress) impl_->progress = std::move(progress);
     impl_->announces_change = announces_change;
+    if (shown) impl_->shared_record().learn_order(*shown);
   } catch (const InputError& error) {
     throw InputError(fmt::format("the saved state cannot be used: {}", error.what()));
   }

@@ -107,16 +107,21 @@ std::string SharedRecord::open() {
   return text;
 }
 
-void SharedRecord::note_order(DataOrder shown) {
+void SharedRecord::learn_order(const DataOrder& shown) {
+  shown_ = shown;
   for (const auto& [key, member] : data_order_fields) {
-    if (options_.data_order.*member) (shown.*member).reset();
+    if (options_.data_order.*member) (shown_.*member).reset();
   }
-  if (file_) file_->learn_order(shown);
+  if (file_) file_->learn_order(shown_);
+}
+
+void SharedRecord::note_order(const DataOrder& shown) {
+  learn_order(shown);
   if (exclusions_.ranges().empty()) return;
   detail::on_rank_zero(communicator_, [&] {
-    require_same_order(options_.excluded, given_order_, shown);
+    require_same_order(options_.excluded, given_order_, shown_);
     if (file_) {
-      require_same_order(options_.directory / exclusion_file_name, file_->record().order, shown);
+      require_same_order(options_.directory / exclusion_file_name, file_->record().order, shown_);
     }
     return std::string();
   });

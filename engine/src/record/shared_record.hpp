@@ -25,7 +25,10 @@ class SharedRecord {
   const Exclusions& exclusions() const { return exclusions_; }
   /// Collective. What the data itself shows of the fields that the option `data_order` leaves open.
   /// Throws InputError on every rank if batches were excluded under another order.
-  void note_order(DataOrder shown);
+  void note_order(const DataOrder& shown);
+  /// The same without the check, for a run that resumes and does not see its first loader again.
+  void learn_order(const DataOrder& shown);
+  const DataOrder& shown_order() const { return shown_; }
   /// Collective. No rank returns before the lines are on disk; if they cannot be, all throw.
   void append(std::span<const ExclusionLine> lines);
   /// The same with no collective, for a line that no rank acts on. A failure is only told.
@@ -56,6 +59,7 @@ class SharedRecord {
   std::optional<ExclusionFile> file_;
   // The order in the file that the option `excluded` names.
   DataOrder given_order_;
+  DataOrder shown_;
   std::optional<std::string> takeover_;
   // The process that is yet to secure the record at its end. A forked child is not.
   std::optional<pid_t> owner_;

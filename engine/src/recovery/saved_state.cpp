@@ -129,6 +129,15 @@ Position saved_position(const Fields& state) {
   return {count("batch"), count("step"), count("epoch"), count("batch_in_epoch")};
 }
 
+std::optional<DataOrder> saved_shown_order(const Fields& state) {
+  if (!state.has("shown_order")) return std::nullopt;
+  const Fields saved = state.object("shown_order");
+  DataOrder order;
+  saved.read("global_batch_size", order.global_batch_size);
+  saved.read("data_size", order.data_size);
+  return order;
+}
+
 void require_saved_order(const Fields& state, const DataOrder& order) {
   const Fields saved = state.object("data_order");
   const Json present = data_order_json(order);

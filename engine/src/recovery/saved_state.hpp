@@ -19,6 +19,8 @@ Json data_order_json(const DataOrder& order);
 /// Each of these throws InputError for a state that is damaged or too new.
 Json parse_state(std::string_view text);
 Position saved_position(const Fields& state);
+/// What the run's first loader showed of its order.
+std::optional<DataOrder> saved_shown_order(const Fields& state);
 /// Also throws, naming the field, if the state was saved under another order.
 void require_saved_order(const Fields& state, const DataOrder& order);
 std::optional<std::string> why_state_is_outdated(const Fields& state, const Exclusions& exclusions);

@@ -114,6 +114,7 @@ class GuardedModel:
         self._observed: list[tuple[str, Number, Number]] = []
         self._random_states: dict[int, dict[str, Any]] = {}
         self._was_stopped = False
+        self._interrupt: KeyboardInterrupt | None = None
         # The optimizers that the caller is to step by itself on the last batch.
         self._to_be_stepped: set[int] = set()
         self._hooks = ExitStack()
@@ -192,9 +193,12 @@ class GuardedModel:
             raise
         finally:
             self.set_up.may_step = False
+            interrupt, self._interrupt = self._interrupt, None
         if not verdict.applied:
             self.stack.end_without_step(verdict.overflow)
             self.stack.show_step(self.counts_as_step(verdict))
+        if interrupt is not None:
+            raise interrupt
         return verdict
 
     def check(self, rerun: object = None) -> Verdict:
@@ -290,6 +294,9 @@ class GuardedModel:
         state = self.generators.state()
         try:
             self.on_event(Event(**fields))
+        except KeyboardInterrupt as interrupt:
+            # It is no error of the function's, and takes effect once the verdict is carried out.
+            self._interrupt = interrupt
         finally:
             self.generators.restore(state)
 
