@@ -22,9 +22,9 @@ std::string describe(const Verdict& verdict, bool watched);
 /// What an action does, such as "the batch is skipped", or would do.
 std::string what_is_done(Action action, bool watched);
 
-/// Such as "the learning rate is capped at 0.01".
 /// An event that tells by itself all that its verdict says of it.
 Event with_its_reason(Event event, const Verdict& verdict);
+/// Such as "the learning rate is capped at 0.01".
 std::string describe_cap(std::optional<double> cap);
 /// Samples were dropped, from so many batches by now.
 std::string describe_dropping(const RecoveryLine& line, std::int64_t batches);
