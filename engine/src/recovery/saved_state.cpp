@@ -133,8 +133,7 @@ std::optional<DataOrder> saved_shown_order(const Fields& state) {
   if (!state.has("shown_order")) return std::nullopt;
   const Fields saved = state.object("shown_order");
   DataOrder order;
-  saved.read("global_batch_size", order.global_batch_size);
-  saved.read("data_size", order.data_size);
+  for (const auto& [key, member] : data_order_fields) saved.read(key, order.*member);
   return order;
 }
 
