@@ -2,7 +2,9 @@ if(NOT SPIKEGUARD_CLI)
   message(FATAL_ERROR "SPIKEGUARD_PYTHON needs SPIKEGUARD_CLI: the package ships the command.")
 endif()
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+# From Python 3.12 on the extensions keep to the stable ABI, so one build serves all later versions.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+  OPTIONAL_COMPONENTS Development.SABIModule)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(nanobind CONFIG REQUIRED)
@@ -10,7 +12,8 @@ find_package(nanobind CONFIG REQUIRED)
 set(package ${PROJECT_BINARY_DIR}/python/spikeguard)
 
 function(spikeguard_extension target name)
-  nanobind_add_module(${target} NB_DOMAIN spikeguard${name} NB_SUPPRESS_WARNINGS NOMINSIZE ${ARGN})
+  nanobind_add_module(${target} STABLE_ABI NB_DOMAIN spikeguard${name} NB_SUPPRESS_WARNINGS NOMINSIZE
+    ${ARGN})
   spikeguard_glue_target(${target})
   # PyTorch brings its own fmt, nlohmann_json and parts of std::filesystem into the process, and its
   # libstdc++ may be older than the compiler's. Ours must not meet them. With --as-needed, only the
