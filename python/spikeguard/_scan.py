@@ -6,18 +6,18 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ._errors import InputError
+from ._errors import InputError, report
 from ._options import require_count
 
 # Only the first scan imports the extension. PyTorch is loaded by then, whichever the program
 # imported first, so the extension binds to PyTorch's OpenMP runtime and shares its threads.
 if TYPE_CHECKING:
-    from ._scanner import Scanner, Views
+    from ._scanner import Scanner, StepScan, Views
 
 _PROCESS_AT_IMPORT = os.getpid()
 _per_thread = threading.local()
@@ -52,29 +52,22 @@ class TensorList:
     def __init__(self, tensors: Iterable[Any], threads: int | None = None) -> None:
         self._threads = threads
         self._items = list(tensors)
-        self._views = _views_of(self._items)
+        self._views = views_of(self._items)
         self._others: dict[int, Any] = {}
-        if self._views.refused():
+        # Whether a change to the list is sure to reach the tensors that it was given.
+        self.is_direct = not self._views.refused()
+        if not self.is_direct:
             self._convert_refused()
 
     def scan(self) -> ScanResult:
-        return self.scan_with(())[0]
-
-    def scan_with(self, scalars: Sequence[Any]) -> tuple[ScanResult, list[float]]:
-        """Also fetches tensors of one element, in the same wait for the device."""
-        scanner = self._scanner()
-        fetched = _views_of(list(scalars)) if scalars else None
-        if fetched is not None and fetched.refused():
-            fetched = None
-        result = ScanResult(*scanner.scan(self._views, fetched))
-        values = scanner.scalars() if fetched else [float(scalar) for scalar in scalars]
+        result = ScanResult(*self._scanner().scan(self._views))
         for index, (norm, count) in self._measure_others().items():
             result = combine(result, ScanResult(norm, count, index if count else None))
-        return result, values
+        return result
 
     def norms(self) -> list[float]:
         scanner = self._scanner()
-        scanner.scan(self._views, None)
+        scanner.scan(self._views)
         norms = scanner.norms()
         for index, (norm, _) in self._measure_others().items():
             norms[index] = norm
@@ -97,15 +90,18 @@ class TensorList:
             item = self._items[index]
             self._items[index] = None if id(item) in seen else _plain(item, index)
             seen[id(item)] = item
-        self._views = _views_of(self._items)
+        self._views = views_of(self._items)
         refused = ((index, self._items[index]) for index in self._views.refused())
         self._others = {index: item for index, item in refused if _size(item) > 0}
 
     def _measure_others(self) -> dict[int, tuple[float, int]]:
         if not self._others:
             return {}
-        from ._torch.tensors import measure
+        from ._torch.tensors import is_device, measure
 
+        for each in self._others.values():
+            if is_device(each.device):
+                _tell_of_slow_path(each.device.type)
         return dict(zip(self._others, measure(list(self._others.values())), strict=True))
 
     def _scanner(self) -> Scanner:
@@ -116,17 +112,83 @@ class TensorList:
         return scanner
 
 
+class GroupScan:
+    """The engine's StepScan: gradients in groups, and tensors whose values are wanted, in one wait.
+
+    A group is a count of tensors, the number of their placement, and how many ranks hold each
+    element.
+    """
+
+    def __init__(self) -> None:
+        self._scan: StepScan | None = None
+        self.let_go()
+
+    def let_go(self) -> None:
+        self._gradients: TensorList | None = None
+        self._groups: list[tuple[int, int, int]] = []
+        self._fetched: list[Any] = []
+        self._others: dict[int, tuple[float, int]] = {}
+        self._fetches_all = False
+
+    @property
+    def engine(self) -> StepScan:
+        if self._scan is None:
+            self._scan = _extension().StepScan()
+        return self._scan
+
+    @property
+    def reads_all(self) -> bool:
+        """Whether the engine's kernels reach all tensors of this scan, as they are."""
+        return self._fetches_all and self._gradients is not None and self._gradients.is_direct
+
+    def start(
+        self, gradients: TensorList, groups: list[tuple[int, int, int]], fetched: list[Any]
+    ) -> None:
+        self._gradients, self._groups, self._fetched = gradients, groups, fetched
+        views = views_of(fetched)
+        self._fetches_all = not views.refused()
+        self.engine.set_threads(_thread_count(None))
+        self.engine.start(gradients._views, groups, views if self._fetches_all else views_of([]))
+
+    def finish(self) -> list[float]:
+        """The elements of the fetched tensors, one after another."""
+        assert self._gradients is not None
+        self.engine.finish()
+        self._others = self._gradients._measure_others()
+        if self._fetches_all:
+            return self.engine.values()
+        from ._torch.tensors import elements_of
+
+        return elements_of(self._fetched)
+
+    def result(self, placement: int) -> ScanResult:
+        """Its `first_non_finite` counts through all groups."""
+        result, first = ScanResult(*self.engine.result(placement)), 0
+        for size, placed, copies in self._groups if self._others else ():
+            for index in range(first, first + size) if placed == placement else ():
+                norm, count = self._others.get(index, (0.0, 0))
+                share = ScanResult(norm / math.sqrt(copies), count, index if count else None)
+                result = combine(result, share)
+            first += size
+        return result
+
+
+@functools.cache
+def _tell_of_slow_path(device: str) -> None:
+    report(_extension().describe_slow_path(device))
+
+
 def copy_and_scan(sources: list[Any], copies: list[Any]) -> tuple[bool, list[int]]:
     """Copies host tensors to others of the same strides, and says whether all is finite.
 
     The list holds the indices of those that it has left out, since the engine cannot read them.
     """
-    views = _views_of(sources)
+    views = views_of(sources)
     left_out = views.refused()
     targets = list(copies)
     for index in left_out:
         targets[index] = None
-    return _extension().copy_and_scan(views, _views_of(targets), _thread_count(None)), left_out
+    return _extension().copy_and_scan(views, views_of(targets), _thread_count(None)), left_out
 
 
 def _thread_count(wanted: int | None) -> int:
@@ -151,15 +213,16 @@ def _extension() -> Any:
     return importlib.import_module("._scanner", __package__)
 
 
-def _views_of(items: list[Any]) -> Views:
+def views_of(items: list[Any]) -> Views:
     views: type[Views] = _extension().Views
     torch = sys.modules.get("torch")
     if torch is None:
-        return views(items, np.ndarray, (), None, int)
+        return views(items, np.ndarray, (), None, None, int)
     return views(
         items,
         np.ndarray,
         (torch.Tensor, torch.nn.Parameter),
+        getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None),
         getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
         lambda device: torch.cuda.current_stream(device).cuda_stream,
     )

@@ -74,6 +74,10 @@ DataOrder data_order_from(const Fields& fields) {
   return order;
 }
 
+detail::Claim claim_named(std::string_view name) {
+  return name == "next_batch" ? detail::Claim::has_next_batch : detail::Claim::has_same_gradients;
+}
+
 using OptionalPath = std::optional<std::filesystem::path>;
 
 // `run` holds what an options file cannot: "data_order" and "enabled".
@@ -97,6 +101,7 @@ void bind_options(nb::module_& module) {
   nb::class_<GuardOptions>(module, "GuardOptions")
       .def_ro("recover", &GuardOptions::recover)
       .def("may_intervene", &detail::may_intervene)
+      .def("reads_gradients", &detail::reads_gradients)
       .def("asks_for_rollback", &detail::asks_for_rollback)
       .def("signals", [](const GuardOptions& self) {
         std::vector<std::string> names;
@@ -164,6 +169,10 @@ void bind_guard(nb::module_& module) {
       .def("discard_batch", &PythonRun::discard_batch)
       .def("meet", [](PythonRun& self) { self.guard().meet(); })
       .def("average_pass", &PythonRun::average_pass)
+      .def("claim", [](PythonRun& self, std::string_view name,
+                       bool holds) { self.claim(claim_named(name), holds); })
+      .def("take_claim", [](PythonRun& self,
+                            std::string_view name) { return self.take_claim(claim_named(name)); })
       .def("log", &PythonRun::log)
       .def("sync_log", &PythonRun::sync_log)
       .def("tell", &PythonRun::tell)

@@ -13,6 +13,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
+#include "plain_bytes.hpp"
 #include "spikeguard/detail/adapter.hpp"
 
 // The engine's interfaces, carried out by Python objects with methods of the same names.
@@ -97,12 +98,34 @@ class PythonGradients final : public Gradients {
   nb::handle target_;
 };
 
+// A forecast and a tally are plain bytes on their way between the two extensions.
+class PythonTallier final : public detail::Tallier {
+ public:
+  explicit PythonTallier(nb::handle adapter) : adapter_(adapter) {}
+
+  bool applies() const { return nb::cast<bool>(target().attr("applies")()); }
+  bool begin(const detail::Forecast& forecast) override {
+    return nb::cast<bool>(
+        target().attr("begin")(nb::bytes(&forecast, sizeof forecast), forecast.slots()));
+  }
+  bool queue_step(double lr_scale) override {
+    return nb::cast<bool>(target().attr("queue_step")(lr_scale));
+  }
+  detail::Tally end() override { return from_bytes<detail::Tally>(target().attr("end")()); }
+
+ private:
+  nb::object target() const { return adapter_.attr("tallier"); }
+
+  nb::handle adapter_;
+};
+
 // It only borrows its target, which owns the run: Python could not collect a cycle through here.
 class PythonAdapter final : public detail::Adapter {
  public:
   explicit PythonAdapter(nb::handle target)
       : target_(target),
         gradients_(target.attr("gradients")),
+        tallier_(target),
         state_(training_state_of(target.attr("state"))) {}
 
   void share_weights() override { target_.attr("share_weights")(); }
@@ -116,6 +139,8 @@ class PythonAdapter final : public detail::Adapter {
     }
     return observations;
   }
+  bool is_on_a_device() override { return nb::cast<bool>(target_.attr("is_on_a_device")()); }
+  detail::Tallier* tallier() override { return tallier_.applies() ? &tallier_ : nullptr; }
   bool scaler_can_back_off() override {
     return nb::cast<bool>(target_.attr("scaler_can_back_off")());
   }
@@ -177,6 +202,7 @@ class PythonAdapter final : public detail::Adapter {
  private:
   nb::handle target_;
   PythonGradients gradients_;
+  PythonTallier tallier_;
   std::unique_ptr<detail::TrainingState> state_;
 };
 

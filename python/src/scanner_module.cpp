@@ -3,166 +3,78 @@
 // first scan, when PyTorch has brought its own, and so the two share their threads.
 
 #include <cstdint>
-#include <map>
-#include <optional>
 #include <span>
+#include <tuple>
 #include <vector>
 
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "plain_bytes.hpp"
+#include "spikeguard/detail/step_scan.hpp"
 #include "spikeguard/detail/training_state.hpp"
-#include "spikeguard/errors.hpp"
-#include "spikeguard/scan.hpp"
+#include "tensor_views.hpp"
 
 namespace spikeguard::python {
 namespace {
 
-namespace nb = nanobind;
-
-// The start of DLPack's DLPackExchangeAPI. It describes a tensor without running any Python code.
-struct ExchangeTable {
-  std::uint32_t major_version;
-  std::uint32_t minor_version;
-  void* older_table;
-  void* unused_functions[3];
-  int (*describe)(void* object, nb::dlpack::dltensor* tensor);
-};
-
-const ExchangeTable* exchange_table(nb::handle capsule) {
-  constexpr const char* name = "dlpack_exchange_api";
-  if (PyCapsule_IsValid(capsule.ptr(), name) == 0) return nullptr;
-  const auto* table = static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), name));
-  return table->major_version == 1 && table->describe != nullptr ? table : nullptr;
-}
-
-bool has_exact_type(nb::handle item, const nb::tuple& types) {
-  for (const nb::handle type : types) {
-    if (item.type().is(type)) return true;
-  }
-  return false;
-}
-
-std::optional<ScalarType> scalar_type_of(nb::dlpack::dtype type) {
-  using Code = nb::dlpack::dtype_code;
-  const auto code = static_cast<Code>(type.code);
-  if (type.lanes != 1) return std::nullopt;
-  if (code == Code::Bfloat && type.bits == 16) return ScalarType::bf16;
-  if (code == Code::Float && type.bits == 16) return ScalarType::fp16;
-  if (code == Code::Float && type.bits == 32) return ScalarType::fp32;
-  if (code == Code::Float && type.bits == 64) return ScalarType::fp64;
-  return std::nullopt;
-}
-
-// Whether the elements lie side by side in some order of the dimensions, as channels-last ones do.
-bool fills_its_span(const nb::dlpack::dltensor& tensor, std::int64_t size) {
-  if (tensor.strides == nullptr) return true;
-  for (std::int64_t covered = 1; covered < size;) {
-    int next = tensor.ndim - 1;
-    while (next >= 0 && (tensor.shape[next] == 1 || tensor.strides[next] != covered)) --next;
-    if (next < 0) return false;
-    covered *= tensor.shape[next];
-  }
-  return true;
-}
-
-/// The memory of Python arrays and tensors, as the scanner takes it. They must outlive this.
-class TensorViews {
- public:
-  /// Only objects of exactly these types are looked at, since a subclass may mean something else
-  /// by its memory. `exchange` is the tensors' DLPack function table, or None in older PyTorch.
-  /// `stream_of` gives a CUDA device's current stream.
-  TensorViews(const nb::list& items, nb::handle array_type, const nb::tuple& tensor_types,
-              nb::handle exchange, const nb::callable& stream_of);
-
-  /// One for each item; empty for those that were refused.
-  std::span<const TensorView> views() const { return views_; }
-  /// The items that the scanner cannot read as they are.
-  const std::vector<std::size_t>& refused() const { return refused_; }
-
- private:
-  bool describe_array(nb::handle item, nb::dlpack::dltensor& tensor);
-  bool add(const nb::dlpack::dltensor& tensor, const nb::callable& stream_of);
-
-  std::vector<TensorView> views_;
-  std::vector<std::size_t> refused_;
-  std::vector<nb::ndarray<nb::ro>> borrowed_;
-  std::map<int, void*> streams_;
-};
-
-TensorViews::TensorViews(const nb::list& items, nb::handle array_type,
-                         const nb::tuple& tensor_types, nb::handle exchange,
-                         const nb::callable& stream_of) {
-  const ExchangeTable* table = exchange_table(exchange);
-  views_.reserve(items.size());
-  for (const nb::handle item : items) {
-    nb::dlpack::dltensor tensor;
-    bool described = false;
-    const bool is_tensor = has_exact_type(item, tensor_types);
-    if (is_tensor && table != nullptr) {
-      described = table->describe(item.ptr(), &tensor) == 0;
-      if (!described) PyErr_Clear();
-    } else if (is_tensor || item.type().is(array_type)) {
-      described = describe_array(item, tensor);
-    }
-    if (!described || !add(tensor, stream_of)) {
-      refused_.push_back(views_.size());
-      views_.emplace_back();
-    }
-  }
-}
-
-bool TensorViews::describe_array(nb::handle item, nb::dlpack::dltensor& tensor) {
-  nb::ndarray<nb::ro> array;
-  if (!nb::try_cast(item, array, /*convert=*/false)) return false;
-  tensor = {.data = const_cast<void*>(array.data()),
-            .device = {array.device_type(), array.device_id()},
-            .ndim = static_cast<std::int32_t>(array.ndim()),
-            .dtype = array.dtype(),
-            .shape = const_cast<std::int64_t*>(array.shape_ptr()),
-            .strides = const_cast<std::int64_t*>(array.stride_ptr())};
-  borrowed_.push_back(std::move(array));
-  return true;
-}
-
-bool TensorViews::add(const nb::dlpack::dltensor& tensor, const nb::callable& stream_of) {
-  std::int64_t size = 1;
-  for (int dimension = 0; dimension < tensor.ndim; ++dimension) size *= tensor.shape[dimension];
-  const std::optional<ScalarType> type = scalar_type_of(tensor.dtype);
-  if (!type || tensor.data == nullptr || !fills_its_span(tensor, size)) return false;
-  TensorView view{.data = static_cast<char*>(tensor.data) + tensor.byte_offset,
-                  .size = static_cast<std::size_t>(size),
-                  .type = *type};
-  if (reinterpret_cast<std::uintptr_t>(view.data) % (tensor.dtype.bits / 8) != 0) return false;
-
-  const int device = tensor.device.device_id;
-  if (tensor.device.device_type == nb::device::cuda::value && Scanner::has_cuda()) {
-    if (!streams_.contains(device)) {
-      streams_[device] = PyLong_AsVoidPtr(nb::int_(stream_of(device)).ptr());
-    }
-    view.cuda_device = device;
-    view.stream = streams_[device];
-  } else if (tensor.device.device_type != nb::device::cpu::value) {
-    return false;
-  }
-  views_.push_back(view);
-  return true;
-}
+using detail::StepScan;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 std::vector<double> copy_of(std::span<const double> values) {
   return {values.begin(), values.end()};
 }
 
-nb::tuple scan_views(Scanner& scanner, const TensorViews& tensors, const TensorViews* scalars) {
-  ScanResult result;
-  {
-    const nb::gil_scoped_release others_may_run;
-    result = scanner.scan(tensors.views(),
-                          scalars != nullptr ? scalars->views() : std::span<const TensorView>());
+auto tuple_of(const ScanResult& result) {
+  return std::tuple(result.norm, result.non_finite, result.first_non_finite);
+}
+
+// A count of tensors, the number of their placement, and the copies of each element.
+using Group = std::tuple<std::size_t, int, double>;
+// A signal's number, then the number or the place of its value, and the same for its weight.
+using Term = std::tuple<std::size_t, double, std::int64_t, double, std::int64_t>;
+
+void start_step(StepScan& scan, const TensorViews& gradients, const std::vector<Group>& given,
+                const TensorViews& fetched) {
+  std::vector<detail::GradientGroup> groups;
+  groups.reserve(given.size());
+  for (const auto& [tensors, placement, copies] : given) {
+    groups.push_back({tensors, static_cast<Placement>(placement), copies});
   }
-  return nb::make_tuple(result.norm, result.non_finite, result.first_non_finite);
+  scan.start(gradients.views(), groups, fetched.views());
+}
+
+// `outputs` are the sums and the flag.
+bool add_up(StepScan& scan, nb::handle forecast, const std::vector<Term>& given,
+            std::size_t first_sample, const TensorViews& outputs) {
+  std::vector<detail::Term> terms;
+  terms.reserve(given.size());
+  for (const auto& [signal, value, value_place, weight, weight_place] : given) {
+    terms.push_back({signal, {value, value_place}, {weight, weight_place}});
+  }
+  return scan.add_up(from_bytes<detail::Forecast>(forecast), terms, first_sample,
+                     outputs.views().front());
+}
+
+void bind_step_scan(nb::module_& module) {
+  nb::class_<StepScan>(module, "StepScan")
+      .def(nb::init<>())
+      .def("set_threads", &StepScan::set_threads)
+      .def("start", &start_step, WithoutGil())
+      .def("add_up", &add_up)
+      .def("judge",
+           [](StepScan& self, const TensorViews& outputs) { self.judge(outputs.views().back()); })
+      .def("finish", &StepScan::finish, WithoutGil())
+      .def("result",
+           [](const StepScan& self, int placement) {
+             return tuple_of(self.result(static_cast<Placement>(placement)));
+           })
+      .def("values", [](const StepScan& self) { return copy_of(self.values()); })
+      .def("tally",
+           [](const StepScan& self) { return nb::bytes(&self.tally(), sizeof self.tally()); });
 }
 
 void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -176,17 +88,17 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
 
 void bind_scanner(nb::module_& module) {
   using namespace nb::literals;
-  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_error);
 
   nb::class_<TensorViews>(module, "Views")
-      .def(nb::init<const nb::list&, nb::handle, const nb::tuple&, nb::handle,
+      .def(nb::init<const nb::list&, nb::handle, const nb::tuple&, nb::handle, nb::handle,
                     const nb::callable&>(),
-           "items"_a, "array_type"_a, "tensor_types"_a, "exchange"_a.none(), "stream_of"_a,
-           nb::keep_alive<1, 2>())
+           "items"_a, "array_type"_a, "tensor_types"_a, "distributed_type"_a.none(),
+           "exchange"_a.none(), "stream_of"_a, nb::keep_alive<1, 2>())
       .def("refused", &TensorViews::refused);
 
+  module.def("describe_slow_path", &detail::describe_slow_path);
   module.def(
       "copy_and_scan",
       [](const TensorViews& from, const TensorViews& to, int threads) {
@@ -197,9 +109,13 @@ void bind_scanner(nb::module_& module) {
   nb::class_<Scanner>(module, "Scanner")
       .def(nb::init<>())
       .def("set_threads", &Scanner::set_threads)
-      .def("scan", &scan_views, "tensors"_a, "scalars"_a.none())
+      .def(
+          "scan",
+          [](Scanner& self, const TensorViews& tensors) {
+            return tuple_of(self.scan(tensors.views()));
+          },
+          WithoutGil())
       .def("norms", [](const Scanner& self) { return copy_of(self.norms()); })
-      .def("scalars", [](const Scanner& self) { return copy_of(self.scalars()); })
       .def(
           "zero_non_finite",
           [](Scanner& self, const TensorViews& tensors) { self.zero_non_finite(tensors.views()); },
@@ -210,6 +126,7 @@ void bind_scanner(nb::module_& module) {
             self.scale(tensors.views(), factor);
           },
           WithoutGil());
+  bind_step_scan(module);
 }
 
 }  // namespace

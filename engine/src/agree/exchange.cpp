@@ -133,22 +133,58 @@ void throw_if_out_of_step(const std::vector<RankReport>& reports) {
 
 }  // namespace
 
+void Exchange::start_sums(Call call, std::int64_t batch) {
+  sums_.clear();
+  sums_.add_place(call, batch);
+  for (const detail::Claim claim : claims) {
+    if (call == Call::check && own_claims_[index_of(claim)]) sums_.add_claim(claim);
+  }
+}
+
+bool Exchange::foresee(std::int64_t batch, detail::Forecast& forecast) {
+  if (broken_ || stop_requested_ || tallied_) return false;
+  start_sums(Call::check, batch);
+  std::ranges::copy(sums_.values(), forecast.sums.begin());
+  return true;
+}
+
 StepSums& Exchange::begin(Call call, std::int64_t batch) {
   if (broken_) throw RankFailure("the guard cannot go on, since a rank has left the run");
   call_ = call;
   batch_ = batch;
-  wants_stop_ = stop_requested_ && (call == Call::check || call == Call::pass_over);
-  sums_.clear();
-  sums_.add_place(call, batch);
+  // A request that came after the tally is heard in the next check.
+  wants_stop_ = stop_requested_ && !tallied_ && (call == Call::check || call == Call::pass_over);
+  start_sums(call, batch);
   if (wants_stop_ || call == Call::fail) sums_.ask_for_reports();
   return sums_;
 }
 
+void Exchange::add_up() {
+  own_sums_ = sums_;
+  if (tallied_) {
+    std::copy_n(tallied_->begin(), sums_.values().size(), sums_.values().begin());
+    tallied_.reset();
+  } else {
+    communicator_.sum(sums_.values());
+  }
+  if (!sums_.is_in_doubt()) return;
+  sums_ = own_sums_;
+  communicator_.sum(sums_.values());
+}
+
 bool Exchange::all_reduce() {
   broken_ = true;
-  communicator_.sum(sums_.values());
+  add_up();
+  if (own_sums_.reports_wanted() && !sums_.reports_wanted()) {
+    throw Error("the device has passed values that the guard flags; this is a bug in spikeguard");
+  }
   broken_ = call_ == Call::leave;
   in_step_ = sums_.in_step(communicator_.size());
+  for (const detail::Claim claim : claims) {
+    if (call_ != Call::check) break;
+    own_claims_[index_of(claim)] = false;
+    common_claims_[index_of(claim)] = sums_.is_claimed_by(communicator_.size(), claim);
+  }
   return in_step_;
 }
 

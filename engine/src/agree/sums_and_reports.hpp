@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "spikeguard/detail/tally.hpp"
 #include "spikeguard/detector.hpp"
 
 // What the ranks exchange about a batch: sums always, and reports when the sums ask for them.
@@ -41,6 +42,13 @@ class StepSums {
   void ask_for_reports() { sums_[reports_slot] += 1; }
   bool reports_wanted() const { return sums_[reports_slot] != 0; }
 
+  bool is_in_doubt() const { return sums_[doubt_slot] != 0; }
+
+  void add_claim(detail::Claim claim) { sums_[slot_of(claim)] += 1; }
+  bool is_claimed_by(int ranks, detail::Claim claim) const {
+    return sums_[slot_of(claim)] == ranks;
+  }
+
   void add(std::size_t signal, double value, double weight) {
     sums_[first_signal_slot + 2 * signal] += value * weight;
     sums_[first_signal_slot + 2 * signal + 1] += weight;
@@ -65,15 +73,10 @@ class StepSums {
   }
 
  private:
-  enum Slot : std::size_t {
-    place_slot,
-    place_squared_slot,
-    reports_slot,
-    averaged_parts_slot,
-    squares_slot,
-    huge_squares_slot,
-    first_signal_slot,
-  };
+  using enum detail::Slot;
+  static std::size_t slot_of(detail::Claim claim) {
+    return claim == detail::Claim::has_next_batch ? next_batch_slot : same_gradients_slot;
+  }
   // A norm whose square might overflow travels in these units.
   static constexpr double huge_unit = 0x1p600;
 

@@ -1,7 +1,9 @@
 #include "decide/rank_detectors.hpp"
 
+#include <bit>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include <fmt/format.h>
 
@@ -25,6 +27,28 @@ void clear_reading(Reading& reading) {
 Grade beside_loss(Grade gradient, std::optional<Grade> loss) {
   if (gradient == Grade::gross || !loss || *loss >= Grade::unusual) return gradient;
   return std::min(gradient, *loss == Grade::known ? Grade::known : Grade::mild);
+}
+
+// The adaptive rule has an event for every value past some point in the worse direction. This finds
+// that point to one part in a million, and stays on its quiet side.
+template <class IsEvent>
+detail::Range quiet_range(Mode mode, IsEvent is_event) {
+  const double worse = worse_direction(mode);
+  // The bits of a double count up with its size.
+  const auto value_at = [&](std::int64_t count) {
+    return worse * std::copysign(std::bit_cast<double>(std::abs(count) << 32), double(count));
+  };
+  std::int64_t loud = std::bit_cast<std::int64_t>(detail::largest_tallied) >> 32;
+  std::int64_t quiet = -loud;
+  const double best = value_at(quiet);
+  if (is_event(best)) return {};
+  while (loud - quiet > 1) {
+    const std::int64_t middle = std::midpoint(quiet, loud);
+    (is_event(value_at(middle)) ? loud : quiet) = middle;
+  }
+  // One more step in, since a device may round a norm's last bit otherwise.
+  const double worst = value_at(quiet - 1);
+  return {std::min(best, worst), std::max(best, worst)};
 }
 
 }  // namespace
@@ -99,6 +123,23 @@ Grade RankDetectors::grade_own(std::size_t signal, double value, Judgement& judg
 bool RankDetectors::follows_loss(std::size_t signal, const Judgement& judgement) const {
   return signal == grad_norm_signal && judgement.event == EventKind::spike &&
          !gradient_action_is_set_;
+}
+
+bool RankDetectors::foresee(detail::Forecast& forecast) const {
+  if (!judging_ || watched_.size() > detail::most_tallied_signals) return false;
+  forecast.signals = watched_.size();
+  for (std::size_t signal = 0; signal < watched_.size(); ++signal) {
+    const Watched& each = watched_[signal];
+    // Under Lightning's rule, the values that pass do not lie together.
+    if (each.options.rule != Rule::adaptive || each.observed.count > 0) return false;
+    forecast.own[signal] = quiet_range(each.options.mode, [&](double value) {
+      return judge_own(signal, value).event.has_value();
+    });
+    forecast.mean[signal] = quiet_range(each.options.mode, [&](double value) {
+      return score_mean(signal, value).judgement.event.has_value();
+    });
+  }
+  return true;
 }
 
 void RankDetectors::judge_values(StepSums& sums) {

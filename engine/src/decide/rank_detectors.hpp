@@ -31,6 +31,9 @@ class RankDetectors {
   /// Whether values were observed, all with weight 0.
   bool is_weightless(std::size_t signal) const;
 
+  /// Says for each signal where a value is no event. False if a tally cannot stand in for this.
+  bool foresee(detail::Forecast& forecast) const;
+
   /// Judges this rank's values and adds them to the sums.
   void judge_values(StepSums& sums);
   const std::vector<Flag>& flags() const { return flags_; }

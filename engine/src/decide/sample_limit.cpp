@@ -14,7 +14,7 @@ constexpr std::size_t kept = 16;
 constexpr double least_factor = 100;
 // Under a power law, one value in e^9 of those past the largest gets as far as the limit.
 constexpr double tail_margin = 9;
-constexpr double least_limit = 1000;
+constexpr double lowest_limit = 1000;
 constexpr double most_rise = 4;
 constexpr double factor_over_median = 1e4;
 
@@ -38,7 +38,11 @@ double SampleLimit::limit(std::span<const double> present) const {
     heaviness += std::log(std::max(size, 1.0) / std::max(largest_.back(), 1.0)) / (kept - 1);
   }
   const double factor = std::max(least_factor, std::exp(tail_margin * heaviness));
-  return std::clamp(factor * largest_.front(), least_limit, std::numeric_limits<double>::max());
+  return std::clamp(factor * largest_.front(), lowest_limit, std::numeric_limits<double>::max());
+}
+
+double SampleLimit::least_limit() const {
+  return largest_.size() < kept ? factor_over_median / 10 : limit({});
 }
 
 void SampleLimit::learn(std::span<const double> losses) {

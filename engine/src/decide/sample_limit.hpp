@@ -14,6 +14,8 @@ class SampleLimit {
  public:
   /// For the size of a loss. Until enough are known, it goes by `present`.
   double limit(std::span<const double> present) const;
+  /// The lowest that it can be, whatever is `present`.
+  double least_limit() const;
   void learn(std::span<const double> losses);
 
   Json save() const;

@@ -20,6 +20,8 @@ bool sound_one_leads(const Suspects::Group& group) { return group.places.front()
 
 }  // namespace
 
+double Suspects::surely_sound(double limit) { return limit / leeway; }
+
 // The limit was learnt from means, and a single sample lies further out than those.
 double Suspects::limit_for_mean(std::int64_t count, std::int64_t size) const {
   if (size <= 1) return limit_;

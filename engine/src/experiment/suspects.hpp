@@ -19,6 +19,8 @@ class Suspects {
   };
 
   Suspects(const Trials& trials, double limit);
+  /// No loss up to this size is a suspect.
+  static double surely_sound(double limit);
 
   bool empty() const { return groups_.empty(); }
   const std::vector<Group>& groups() const { return groups_; }

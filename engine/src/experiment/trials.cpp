@@ -95,7 +95,7 @@ void Trials::begin_again(const Plan& parts) {
   adapter_.restore_generators(is_known ? Moment::known_pass_begun : Moment::pass_begun);
 }
 
-void Trials::train(Plan plan, bool probed) {
+void Trials::train(Plan plan, bool probed, const std::function<void()>& once_queued) {
   plan_ = std::move(plan);
   has_lost_the_pass_ = false;
   if (std::exchange(has_trained_, true)) {
@@ -108,6 +108,8 @@ void Trials::train(Plan plan, bool probed) {
   std::vector<detail::Observation> earlier = std::move(pass_.observations);
   run_.or_fail_together([&] {
     pass_.origin = batch_.train(plan_, probed);
+    // A rank with nothing left to train on has more to say than its values.
+    if (once_queued && !plan_.empty()) once_queued();
     pass_.observations = adapter_.take_observations();
     pass_.losses = batch_.trained_losses();
   });

@@ -48,7 +48,8 @@ class Trials {
       : run_(run), communicator_(communicator), adapter_(adapter), batch_(batch), spent_(spent) {}
 
   /// The batch's own pass. Any after the first replaces the one before, and is paid for.
-  void train(Plan plan, bool probed = false);
+  /// `once_queued` is called before any of its values is read.
+  void train(Plan plan, bool probed = false, const std::function<void()>& once_queued = {});
   /// In place of that, where the caller has run the pass. Its losses are not known until `measure`.
   void adopt() { plan_ = whole_batch(batch_); }
   bool is_adopted() const { return !has_trained_; }

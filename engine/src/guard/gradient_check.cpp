@@ -143,7 +143,7 @@ std::optional<std::string> GradientCheck::prepare(Verdict& verdict, const RankDe
   }
   if (!norm) return std::nullopt;
   verdict.grad_norm = *norm;
-  if (options_.max_grad_norm) {
+  if (options_.max_grad_norm && !is_clipped_) {
     const double factor = detail::clip_factor(*norm, *options_.max_grad_norm);
     for (const Placement placement : all_placements) scale(placement, factor);
   }

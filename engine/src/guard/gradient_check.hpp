@@ -12,8 +12,9 @@ namespace spikeguard {
 /// does nothing.
 class GradientCheck {
  public:
-  GradientCheck(Gradients* gradients, const GuardOptions& options, int ranks)
-      : gradients_(gradients), options_(options), ranks_(ranks) {}
+  /// `is_clipped` after a tally that has passed.
+  GradientCheck(Gradients* gradients, const GuardOptions& options, int ranks, bool is_clipped)
+      : gradients_(gradients), options_(options), ranks_(ranks), is_clipped_(is_clipped) {}
 
   /// Before the all-reduce: scans, and hands the norms on.
   void measure(RankDetectors& detectors, StepSums& sums, bool has_scaler);
@@ -34,6 +35,7 @@ class GradientCheck {
   Gradients* gradients_;
   const GuardOptions& options_;
   int ranks_;
+  bool is_clipped_;
   std::array<std::optional<ScanResult>, 3> scans_;
   bool local_changed_ = false;
 };

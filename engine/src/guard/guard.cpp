@@ -155,6 +155,16 @@ Verdict GuardInternals::check(Guard& guard, const Attempt& attempt, const Ruling
   return guard.impl_->check(attempt, ruling);
 }
 
+std::optional<detail::Forecast> GuardInternals::foresee(Guard& guard, const Gradients& gradients) {
+  return guard.impl_->foresee(gradients);
+}
+
+void GuardInternals::take_tally(Guard& guard, const detail::Tally& tally) {
+  guard.impl_->take_tally(tally);
+}
+
+Exchange& GuardInternals::exchange(const Guard& guard) { return guard.impl_->exchange; }
+
 const Findings& GuardInternals::findings(const Guard& guard) {
   return guard.impl_->sequence.findings();
 }
@@ -186,6 +196,7 @@ void GuardInternals::doubt_weights(Guard& guard) { guard.impl_->doubts_weights =
 void GuardInternals::forget_batch(Guard& guard) {
   guard.impl_->own.forget();
   guard.impl_->drop_reason.reset();
+  guard.impl_->forget_tally();
   guard.impl_->sequence.forget_retry();
 }
 

@@ -72,6 +72,26 @@ Guard::Impl::Impl(Communicator& given_communicator, GuardOptions given_options, 
   if (!options.recover) require_no_recovery(exclusions());
 }
 
+std::optional<detail::Forecast> Guard::Impl::foresee(const Gradients& gradients) {
+  if (doubts_weights || announces_change || drop_reason || record_.takeover() ||
+      exclusions().contains(position.batch) ||
+      retraces_spoilt_state(exclusions(), position.batch)) {
+    return std::nullopt;
+  }
+  detail::Forecast forecast{.ranks = communicator.size(),
+                            .sample = {-detail::largest_tallied, detail::largest_tallied}};
+  if (!own.foresee(forecast) || !exchange.foresee(position.batch, forecast)) return std::nullopt;
+  if (options.max_grad_norm) forecast.max_norm = *options.max_grad_norm;
+  const bool is_yet_to_average = communicator.size() > 1 && gradients.has(Placement::local);
+  forecast.may_pass = !is_yet_to_average && !sequence.experience()[loss_signal].rise();
+  return forecast;
+}
+
+void Guard::Impl::take_tally(const detail::Tally& tally) {
+  exchange.take_tally(tally);
+  is_clipped_ = tally.has_passed;
+}
+
 Verdict Guard::Impl::check(const Attempt& attempt, const Ruling& ruling) {
   const ForgetOnExit forget(own);
   if (exclusions().contains(position.batch)) return pass_over();
@@ -125,7 +145,8 @@ void Guard::Impl::let_pass(Verdict& verdict, const Attempt& attempt) {
 // Scores this rank's values, then the means of all ranks. Gathers reports only if there is cause.
 Gathered Guard::Impl::agree(const Attempt& attempt, bool has_suspects) {
   StepSums& sums = exchange.begin(Call::check, position.batch);
-  GradientCheck& gradients = gradients_.emplace(attempt.gradients, options, communicator.size());
+  GradientCheck& gradients = gradients_.emplace(attempt.gradients, options, communicator.size(),
+                                                std::exchange(is_clipped_, false));
   gradients.measure(own, sums, attempt.scaler_can_back_off);
   own.judge_values(sums);
   const auto is_not_finite = [](const Flag& flag) { return !std::isfinite(flag.value); };

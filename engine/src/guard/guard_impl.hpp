@@ -24,6 +24,13 @@ class Guard::Impl final : public Job {
   Impl(Communicator& given_communicator, GuardOptions given_options, Files& files);
 
   Verdict check(const Attempt& attempt, const Ruling& ruling);
+  /// Of the next check. Empty if that has more to deal with than the batch's values.
+  std::optional<detail::Forecast> foresee(const Gradients& gradients);
+  void take_tally(const detail::Tally& tally);
+  void forget_tally() {
+    exchange.forget_tally();
+    is_clipped_ = false;
+  }
   Verdict pass_over();
   Verdict end_of_data();
   const Exclusions& exclusions() const { return record_.exclusions(); }
@@ -73,6 +80,7 @@ class Guard::Impl final : public Job {
   Narrator narrator_;
   // Those of the batch in hand.
   std::optional<GradientCheck> gradients_;
+  bool is_clipped_ = false;
   std::int64_t steps_without_gradient_ = 0;
   bool has_had_gradient_ = false;
 };

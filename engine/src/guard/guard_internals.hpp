@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "agree/exchange.hpp"
 #include "decide/course.hpp"
 #include "decide/progress.hpp"
 #include "decide/sequence.hpp"
@@ -20,6 +21,10 @@ struct GuardInternals {
   static std::unique_ptr<Guard> make(Communicator& communicator, GuardOptions options,
                                      Files& files);
   static Verdict check(Guard& guard, const Attempt& attempt, const Ruling& ruling);
+  /// The next check's all-reduce may be made by a device, from this forecast.
+  static std::optional<detail::Forecast> foresee(Guard& guard, const Gradients& gradients);
+  static void take_tally(Guard& guard, const detail::Tally& tally);
+  static Exchange& exchange(const Guard& guard);
   static const Findings& findings(const Guard& guard);
   /// Null without the option `recover`. It is saved and loaded with the guard's state.
   static Progress* progress(const Guard& guard);

@@ -18,7 +18,8 @@ GuardedRun::GuardedRun(Communicator& communicator, Adapter& adapter, GuardOption
     return state_->check(*this, observations,
                          {.origin = is_told ? state_->origin_for_all(origin) : origin}, ruling);
   };
-  run.recovery.emplace(*this, communicator, adapter, run.points, check);
+  run.recovery.emplace(*this, communicator, adapter, run.points, check,
+                       [this] { state_->tally(*this); });
 }
 
 GuardedRun::~GuardedRun() = default;
@@ -71,6 +72,8 @@ Verdict GuardedRun::State::judge_observed(GuardedRun& run, BatchRunner* rerun) {
 
 Verdict GuardedRun::State::judge(GuardedRun& run, const std::function<Verdict()>& decide) {
   rolled_back = false;
+  next_tally = std::exchange(will_step, false) ? NextTally::may_step : NextTally::only_clips;
+  stepped_ahead.reset();
   Verdict verdict;
   try {
     if (recovery) prepare_recovery();
@@ -96,6 +99,7 @@ Verdict GuardedRun::State::judge(GuardedRun& run, const std::function<Verdict()>
     throw;
   }
   run.follow_rates(verdict);
+  require_same_step(verdict);
   carry_out(verdict);
   return verdict;
 }
@@ -133,6 +137,7 @@ std::string GuardedRun::State::origin_for_all(const std::string& own) {
 }
 
 Verdict GuardedRun::State::check_observed(GuardedRun& run, Attempt attempt, const Ruling& ruling) {
+  tally(run);
   std::vector<Observation> observations;
   run.or_fail_together([&] { observations = adapter.take_observations(); });
   return check(run, observations, std::move(attempt), ruling);
@@ -233,7 +238,11 @@ void GuardedRun::apply(const Verdict& verdict, const Pass& pass) {
     });
     return average_pass(weight > 0 ? sum / weight : 0, weight);
   };
-  run.adapter.step(verdict.lr_scale, pass ? std::function<double()>(evaluate) : nullptr);
+  if (std::exchange(run.stepped_ahead, std::nullopt)) {
+    run.adapter.step_schedulers();
+  } else {
+    run.adapter.step(verdict.lr_scale, pass ? std::function<double()>(evaluate) : nullptr);
+  }
   run.adapter.clear_gradients();
   run.log.stop_clock();
 }
@@ -262,8 +271,11 @@ void GuardedRun::end_batch() {
 }
 
 Verdict GuardedRun::check(BatchRunner* rerun) {
-  Verdict verdict = state_->judge_observed(*this, rerun);
-  state_->note_rate(verdict);
+  State& run = *state_;
+  Verdict verdict = run.judge_observed(*this, rerun);
+  run.note_rate(verdict);
+  // The device idles until the caller steps.
+  if (verdict.applied && verdict.events.empty() && run.adapter.is_on_a_device()) run.log.put_off();
   end_batch();
   return verdict;
 }
@@ -285,7 +297,8 @@ Verdict GuardedRun::drop(std::string_view reason) {
 namespace {
 
 template <class Work>
-Verdict judge_and_apply(GuardedRun& run, Work& work) {
+Verdict judge_and_apply(GuardedRun& run, Work& work, bool& will_step) {
+  will_step = true;
   Verdict verdict = run.judge(work);
   try {
     run.apply(verdict, work);
@@ -299,9 +312,13 @@ Verdict judge_and_apply(GuardedRun& run, Work& work) {
 
 }  // namespace
 
-Verdict GuardedRun::step(const Pass& pass) { return judge_and_apply(*this, pass); }
+Verdict GuardedRun::step(const Pass& pass) {
+  return judge_and_apply(*this, pass, state_->will_step);
+}
 
-Verdict GuardedRun::step(BatchRunner& batch) { return judge_and_apply(*this, batch); }
+Verdict GuardedRun::step(BatchRunner& batch) {
+  return judge_and_apply(*this, batch, state_->will_step);
+}
 
 std::optional<RecoverySummary> GuardedRun::recovery() const {
   const auto& recovery = state_->recovery;

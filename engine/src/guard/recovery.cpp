@@ -36,12 +36,13 @@ std::vector<double> all_losses(const Trials& trials) {
 }  // namespace
 
 Recovery::Recovery(detail::GuardedRun& run, Communicator& communicator, detail::Adapter& adapter,
-                   const RestorePoints& points, Check check)
+                   const RestorePoints& points, Check check, std::function<void()> tally)
     : run_(run),
       guard_(run.guard()),
       communicator_(communicator),
       adapter_(adapter),
       check_(std::move(check)),
+      tally_(std::move(tally)),
       progress_(*GuardInternals::progress(guard_)),
       review_(guard_, communicator, adapter, points, experiments_),
       credit_(most_credit) {}
@@ -82,6 +83,15 @@ double Recovery::gross_loss() const {
   return std::max(start + (100 * std::max(1.0, std::abs(start))), 2 * borne_loss_);
 }
 
+bool Recovery::foresee(detail::Forecast& forecast) const {
+  // Halved, since a mean may round past its largest term.
+  const double sound =
+      std::fmin(Suspects::surely_sound(progress_.samples.least_limit()), gross_loss() / 2);
+  forecast.sample = {-sound, sound};
+  forecast.may_pass = forecast.may_pass && review_.only_learns();
+  return !doubts_a_rank_;
+}
+
 Verdict Recovery::check(Trials& trials, Ruling ruling, bool asks) {
   if (asks) {
     ruling.asks = Ruling::Asks::about_any_trouble;
@@ -94,7 +104,7 @@ Verdict Recovery::check(Trials& trials, Ruling ruling, bool asks) {
 Verdict Recovery::judge(detail::BatchRunner& batch, bool may_probe) {
   Ruling ruling{.is_probed = true};
   Trials trials(run_, communicator_, adapter_, batch, experiments_);
-  trials.train(plan_on_record(trials, ruling));
+  trials.train(plan_on_record(trials, ruling), false, tally_);
   std::optional<RecoveryLine> thinning;
   Event broken;
   Verdict verdict = check(trials, ruling, true);

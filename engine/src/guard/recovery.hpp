@@ -16,8 +16,9 @@ class Recovery {
   using Check = std::function<Verdict(std::span<const detail::Observation>,
                                       const std::string& origin, const Ruling&)>;
 
+  /// `tally` is called between a batch's first pass and the taking of its values.
   Recovery(detail::GuardedRun& run, Communicator& communicator, detail::Adapter& adapter,
-           const RestorePoints& points, Check check);
+           const RestorePoints& points, Check check, std::function<void()> tally);
 
   /// Collective. Before the first batch of a run that does not resume.
   void begin_run() { review_.begin_run(); }
@@ -29,6 +30,8 @@ class Recovery {
   /// run it forward again, and may be null.
   Verdict judge_untried(const std::function<Verdict(const Ruling&)>& check,
                         detail::BatchRunner* rerun);
+  /// Narrows a forecast to what calls for no experiment and no review. False if one is due. Local.
+  bool foresee(detail::Forecast& forecast) const;
   /// Says once what is left out where there is no function to run. Local.
   void tell_of_no_trials();
   /// What the last `judge` has trained on.
@@ -63,6 +66,7 @@ class Recovery {
   Communicator& communicator_;
   detail::Adapter& adapter_;
   Check check_;
+  std::function<void()> tally_;
   Progress& progress_;
   double experiments_ = 0;
   StateReview review_;

@@ -37,10 +37,12 @@ struct GuardedRun::State {
   Verdict check(GuardedRun& run, std::span<const Observation> observations, Attempt attempt,
                 Ruling ruling);
   Verdict check_observed(GuardedRun& run, Attempt attempt, const Ruling& ruling);
+  void tally(GuardedRun& run);
   Verdict run_and_check(GuardedRun& run, const Pass& pass, bool may_retry, const Ruling& ruling);
   std::string origin_for_all(const std::string& own);
   void undo(bool keeps_generators = false);
   void carry_out(const Verdict& verdict);
+  void require_same_step(const Verdict& verdict) const;
   void roll_back(const Rollback& rollback);
   void go_back_in_place(const Verdict& verdict);
   void begin_recovering();
@@ -94,6 +96,14 @@ struct GuardedRun::State {
   // there has been one, they are remembered after each batch.
   bool judges_unopened_batches = false;
   double loss_weight = 0;
+
+  // The next verdict is followed by the guard's own step.
+  bool will_step = false;
+  // Only a batch's first pass is tallied.
+  enum class NextTally { none, only_clips, may_step };
+  NextTally next_tally = NextTally::none;
+  // The `lr_scale` at which a device has stepped ahead of the verdict in hand.
+  std::optional<double> stepped_ahead;
 };
 
 }  // namespace spikeguard::detail

@@ -117,9 +117,17 @@ std::optional<double> StateReview::value_to_follow(const Verdict& verdict) const
   return std::isfinite(value) ? std::optional(value_sign() * value) : std::nullopt;
 }
 
+bool StateReview::is_on_the_trail() const {
+  return batch_ == 0 || std::has_single_bit(static_cast<std::uint64_t>(batch_));
+}
+
+bool StateReview::only_learns() const {
+  return !progress_.will_look() && !inquiry_ && !(follows_ && is_on_the_trail());
+}
+
 // A record that was written under another recipe must not keep the guard from judging this one.
 void StateReview::follow_trail(const Verdict& verdict) {
-  if (batch_ != 0 && !std::has_single_bit(static_cast<std::uint64_t>(batch_))) return;
+  if (!is_on_the_trail()) return;
   progress_.trail[batch_] = verdict.loss;
   const auto ends = record_.exclusions().recoveries(Kind::reached);
   if (ends.empty() || ends.back()->batch <= batch_ || !ends.back()->trail.contains(batch_)) return;

@@ -36,6 +36,8 @@ class StateReview {
   /// After a batch that was applied, and before its step. It may turn the verdict into a return.
   /// `trials` is null where the batch cannot be run again.
   void review(Verdict& verdict, Trials* trials);
+  /// Whether that is sure to leave this batch's verdict and rate as they are.
+  bool only_learns() const;
   /// A known batch has become much worse, so an inquiry begins now and not at the next look. Local.
   void inquire_at_once();
   /// The verdict on a state that has failed from one step to the next.
@@ -58,6 +60,7 @@ class StateReview {
   /// -1 where a higher value is better.
   double value_sign() const;
   std::optional<double> value_to_follow(const Verdict& verdict) const;
+  bool is_on_the_trail() const;
   void follow_trail(const Verdict& verdict);
   void keep_batches(const Verdict& verdict, Trials& trials, bool is_hardest);
   std::optional<Verdict> look(std::int64_t step, bool can_compare, bool is_in_trouble);

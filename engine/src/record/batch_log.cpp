@@ -171,8 +171,13 @@ void BatchLog::end_row() {
   added_.clear();
   if (waiting_.size() < most_waiting_rows) waiting_.push_back(std::move(*row_));
   row_.reset();
-  if (pause_ == 0 || --rows_to_next_try_ == 0) catch_up();
+  const bool is_put_off = std::exchange(is_put_off_, false);
+  if (pause_ == 0 ? !is_put_off : --rows_to_next_try_ == 0) catch_up();
   clock_ = Clock::now();
+}
+
+void BatchLog::write_put_off() {
+  if (pause_ == 0) catch_up();
 }
 
 void BatchLog::follow() {

@@ -48,6 +48,9 @@ class BatchLog {
   /// A value for the next row that ends. The guard's own value of that name wins.
   void add(std::string name, double value);
   void end_row();
+  /// The row that ends next waits for `write_put_off`, a later row or `catch_up`.
+  void put_off() { is_put_off_ = row_.has_value(); }
+  void write_put_off();
 
   /// The guard has jumped: the next row replaces those of its batch and later ones.
   void follow();
@@ -86,6 +89,7 @@ class BatchLog {
   bool owns_metrics_file_ = false;
 
   std::optional<LogRow> row_;
+  bool is_put_off_ = false;
   std::vector<std::pair<std::string, double>> added_;
   // Since the last row; empty while the clock is stopped.
   std::optional<Clock::time_point> clock_;

@@ -3,15 +3,16 @@ set(scan ${CMAKE_CURRENT_LIST_DIR})
 
 find_package(hwy CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-target_sources(spikeguard_engine PRIVATE ${scan}/cpu_scan.cpp ${scan}/scanner.cpp)
+target_sources(spikeguard_engine PRIVATE ${scan}/cpu_scan.cpp ${scan}/scanner.cpp
+  ${scan}/step_scan.cpp)
 # The flag and not OpenMP::OpenMP_CXX, which names the compiler's libgomp by its path. CMake would
 # then warn in every project that also links pip's LibTorch, whose own libgomp hides that one.
 target_link_libraries(spikeguard_engine PRIVATE hwy::hwy ${OpenMP_CXX_FLAGS})
 
 # Each is on its own in the archive. So a program that scans nothing needs no OpenMP runtime, and a
 # test can link the emulated kernels in the place of absent.cpp.
-set_source_files_properties(${scan}/cpu_scan.cpp ${scan}/scanner.cpp ${scan}/cuda/absent.cpp
-  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(${scan}/cpu_scan.cpp ${scan}/scanner.cpp ${scan}/step_scan.cpp
+  ${scan}/cuda/absent.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # On x86 this leaves AVX-512, AVX2 and the baseline. The kernels gain nothing from the others.
 set_source_files_properties(${scan}/cpu_scan.cpp PROPERTIES COMPILE_FLAGS ${OpenMP_CXX_FLAGS}
   COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|(HWY_AVX3-1))")

@@ -7,9 +7,10 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
-#include "scan/element.hpp"
+#include "scan/tallying.hpp"
 #include "spikeguard/scan.hpp"
 
 namespace spikeguard::scanning {
@@ -83,8 +84,9 @@ inline constexpr unsigned chunk_bytes = 64 << 10;
 /// throws Error if CUDA fails. CMake builds cuda_scan.cu, or absent.cpp where there is no nvcc.
 class CudaScan {
  public:
-  /// Whether the kernels were built, and every visible device and its driver can run them.
-  static bool available();
+  /// Empty if the kernels were built, and every visible device and its driver can run them.
+  static const std::string& obstacle();
+  static bool available() { return obstacle().empty(); }
   /// Throws InputError, with the reason, if not.
   static std::unique_ptr<CudaScan> create();
 
@@ -93,10 +95,15 @@ class CudaScan {
   CudaScan& operator=(const CudaScan&) = delete;
   virtual ~CudaScan() = default;
 
-  /// Queues the scan and the copy of its results.
-  virtual void start(Selection tensors, Selection scalars) = 0;
-  /// Waits for them, and stores each under the index of its view.
-  virtual void finish(std::span<SquareSum> sums, std::span<double> scalars) = 0;
+  /// Queues the scan, and the reading of each element of the `fetched` views.
+  virtual void start(Selection tensors, Selection fetched) = 0;
+  /// The two halves of a tally, for a scan that is on one stream. Neither waits.
+  virtual void add_up(const TallyPlan& plan, std::span<const detail::Term> terms, double* sums) = 0;
+  virtual void judge(const detail::Forecast& forecast, const double* sums, float* is_held) = 0;
+  /// Waits for the results, which come in one copy. It stores each sum under the index of its view,
+  /// and the values where they would lie if those of all views, selected or not, were in a row.
+  virtual void finish(std::span<SquareSum> sums, std::span<double> values) = 0;
+  virtual detail::Tally tally() const = 0;
 
   virtual void zero_non_finite(Selection tensors) = 0;
   virtual void scale(Selection tensors, double factor) = 0;

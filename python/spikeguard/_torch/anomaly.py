@@ -228,6 +228,9 @@ class _Probe:
 
 
 class _Operators(TorchDispatchMode):
+    # Such as flex_attention. The probe lets them run, and does not look into them.
+    supports_higher_order_operators = True
+
     def __init__(self, probe: _Probe) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._probe = probe
@@ -236,7 +239,7 @@ class _Operators(TorchDispatchMode):
         if any(hasattr(each, "to_local") for each in types):
             # A DTensor then runs the operator on its local part, which comes here again.
             return NotImplemented
-        if self._probe.paused:
+        if self._probe.paused or not hasattr(func, "overloadpacket"):
             return func(*args, **(kwargs or {}))
         return self._probe.run_operator(func, args, kwargs or {})
 

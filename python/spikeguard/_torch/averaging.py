@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -56,17 +56,39 @@ def _values_of_rank_zero(parameter: Tensor, communicator: Communicator) -> Tenso
     return None if values is own else values.view(parameter.dtype).view(parameter.shape)
 
 
-@torch.no_grad()
-def average_gradients(parameters: Sequence[Tensor], communicator: Communicator) -> None:
-    """A gradient that only some ranks have counts as 0 on the others."""
+class Averaging:
+    """The ranks must know which gradients any of them has, and that seldom changes."""
+
+    def __init__(self, communicator: Communicator) -> None:
+        self._communicator = communicator
+        self._kinds: list[float] = []
+        self._counts: list[float] = []
+        # Whether all ranks have said that theirs are `as_before`.
+        self.are_all_as_before: Callable[[], bool] = lambda: False
+
+    def as_before(self, parameters: Sequence[Tensor]) -> bool:
+        return _kinds_of(parameters) == self._kinds
+
+    def average(self, parameters: Sequence[Tensor]) -> None:
+        """A gradient that only some ranks have counts as 0 on the others."""
+        if not self.are_all_as_before():
+            self._kinds = _kinds_of(parameters)
+            self._counts = self._communicator.sum(self._kinds)
+        _average(parameters, self._counts, self._communicator)
+
+
+def _kinds_of(parameters: Sequence[Tensor]) -> list[float]:
+    """For each whether it has a gradient, then whether that is sparse."""
     grads = [parameter.grad for parameter in parameters]
-    counts = communicator.sum(
-        [float(grad is not None) for grad in grads]
-        + [float(grad is not None and grad.is_sparse) for grad in grads]
-    )
+    present = [float(grad is not None) for grad in grads]
+    return present + [float(grad is not None and grad.is_sparse) for grad in grads]
+
+
+@torch.no_grad()
+def _average(parameters: Sequence[Tensor], counts: list[float], communicator: Communicator) -> None:
     dense, sparse = [], []
     for parameter, holders, sparse_holders in zip(
-        parameters, counts, counts[len(grads) :], strict=False
+        parameters, counts, counts[len(parameters) :], strict=False
     ):
         if not holders:
             continue
@@ -80,8 +102,8 @@ def average_gradients(parameters: Sequence[Tensor], communicator: Communicator) 
         packed = torch.cat([grad.reshape(-1) for grad in bucket]).to(_transfer_type(bucket[0]))
         communicator.sum_tensor(packed)
         packed.div_(communicator.size)
-        for grad, part in zip(bucket, packed.split([grad.numel() for grad in bucket]), strict=True):
-            grad.copy_(part.view(grad.shape))
+        parts = zip(bucket, packed.split([grad.numel() for grad in bucket]), strict=True)
+        torch._foreach_copy_(bucket, [part.view(grad.shape) for grad, part in parts])
     for parameter, grad in sparse:
         parameter.grad = grad.to_sparse(1)
 

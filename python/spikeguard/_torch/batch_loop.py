@@ -9,13 +9,18 @@ from typing import Any
 
 from .._errors import InputError
 from .guarded_model import GuardedModel
-from .loaders import certain_length
+from .loaders import certain_length, reads_ahead_itself
 from .wrapping import is_of_class
 
 
 class BatchLoop:
     def __init__(
-        self, guarded: GuardedModel, loader: Iterable[Any], accumulate: int | None, rereads_by: str
+        self,
+        guarded: GuardedModel,
+        loader: Iterable[Any],
+        accumulate: int | None,
+        rereads_by: str,
+        read_ahead: bool | None,
     ) -> None:
         """`rereads_by` is the guard's argument that needs a way back in the data, if any does."""
         # DeepSpeed's loader is its own iterator, and begins again all the same.
@@ -30,6 +35,9 @@ class BatchLoop:
         self._rereads_by, self._gives_lists = rereads_by, accumulate is not None
         self._count = accumulate or guarded.stack.accumulation()
         self._certain: int | None = None
+        is_drawn_whole = self._gives_lists or self._count == 1
+        wanted = reads_ahead_itself(loader) if read_ahead is None else read_ahead
+        self._reads_ahead = wanted and is_drawn_whole
         self._items: list[Any] = []
         self._holds_batch = False
 
@@ -103,6 +111,8 @@ class BatchLoop:
         if guarded.position.batch_in_epoch > 0 and not (self._cursor.is_moving or guarded.stopped):
             guarded.run.end_epoch()
         guarded.run.begin_loop()
+        guarded.run.claim("next_batch", False)
+        guarded.run.take_claim("next_batch")
         self._cursor.start_epoch(self._loader, self._count)
         shown = {key: value for key, value in self._cursor.order().items() if key != "seed"}
         guarded.run.note_data_order(json.dumps(shown))
@@ -117,14 +127,21 @@ class BatchLoop:
 
     def follow(self) -> None:
         if self._cursor.is_moving:
+            self._guarded.run.take_claim("next_batch")
             self._cursor.follow(self._guarded.position.batch_in_epoch)
 
     def draw(self) -> str:
+        guarded = self._guarded
         self._items = self._cursor.draw(self._count if self._gives_lists else 1)
-        if self._certain is None or self._guarded.position.batch_in_epoch < self._certain:
+        if self._certain is None or guarded.position.batch_in_epoch < self._certain:
             return "batch" if self._items else "nothing"
-        communicator, items = self._guarded.communicator, len(self._items)
-        total, squares = communicator.sum([items, items**2])
+        all_have_it = guarded.run.take_claim("next_batch")
+        if self._reads_ahead:
+            guarded.run.claim("next_batch", bool(self._items) and self._cursor.read_ahead())
+        if all_have_it:
+            return "batch"
+        communicator, items = guarded.communicator, len(self._items)
+        total, squares = communicator.sum_on_host([items, items**2])
         if total > 0 and total**2 == squares * communicator.size:
             return "batch"
         return "surplus" if items * communicator.size > total else "nothing"

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import InputError, RankFailure
 from .communicators import describe_error
 from .guarded_model import GuardedModel
+from .probing import Passes
+from .roll_call import RollCall
 from .samples import count_for_select, count_samples, own_containers, own_copy, select_samples
 from .state import fsdp1
 
@@ -25,9 +26,8 @@ Select = Callable[[Any, list[int]], Any]
 class BatchRunner:
     def __init__(self, model: nn.Module, guarded: GuardedModel) -> None:
         self._model, self._guarded = model, guarded
-        self._replicas = [
-            each for each in model.modules() if isinstance(each, DistributedDataParallel)
-        ]
+        self.passes = Passes(model, guarded)
+        self._roll_call = RollCall(model, guarded, self.passes.replicas)
         self._loss_of: Callable[[Any], Tensor] = _no_function
         self._select: Select | None = None
         self._items: Sequence[Any] = ()
@@ -64,25 +64,23 @@ class BatchRunner:
         self._kept[held] = self._loss_of, own_copy(self._items[micro_batch])
 
     def train(self, parts: list[Part], probed: bool) -> str:
-        self._losses = []
-        with self._failing_together(), ExitStack() as stack:
-            probe = None
-            if probed:
-                from .anomaly import detect_anomaly
-
-                probe = stack.enter_context(detect_anomaly(self._model, stop=False))
+        def run_batch() -> None:
+            self._losses = []
             for number, part in enumerate(parts, 1):
-                with self.unsynced() if number < len(parts) and self._replicas else nullcontext():
+                with self.passes.unsynced() if number < len(parts) else nullcontext():
                     self._train_on(part, number == len(parts))
-        return str(probe.finding or "") if probe else ""
+
+        with self._failing_together():
+            origin = self.passes.run(run_batch, probed)
+        if self._guarded.recovers:
+            self._guarded.values.samples = self._losses
+        return origin
 
     def trained_losses(self) -> list[list[float]]:
-        return [each.tolist() for each in self._losses]
+        return [self._guarded.values.read_all(each) for each in self._losses]
 
     def evaluate(self, part: Part) -> list[float] | None:
-        # A pass without gradients would make DDP leave out its next broadcast of the buffers.
-        flags = [each.require_forward_param_sync for each in self._replicas]
-        with self._failing_together():
+        with self._failing_together(), self.passes.unnoticed_by_replicas():
             try:
                 losses: list[float] = self._forward_alone(part).reshape(-1).tolist()
             except Exception:
@@ -90,16 +88,15 @@ class BatchRunner:
                     raise
                 return None
             finally:
-                for each, flag in zip(self._replicas, flags, strict=True):
-                    each.require_forward_param_sync = flag
                 _reshard(self._model)
         return losses
 
     def _train_on(self, part: Part, is_last: bool) -> None:
         guarded, factor = self._guarded, part[3]
-        losses = self._forward(part)
-        if not losses.requires_grad:
-            raise InputError("loss_of returned a tensor that has no gradient")
+        with nullcontext() if self.passes.is_aside else self._roll_call.before_backward():
+            losses = self._forward(part)
+            if not losses.requires_grad:
+                raise InputError("loss_of returned a tensor that has no gradient")
         loss = losses.mean() if losses.dim() > 0 else losses
         self._losses.append(losses.detach().reshape(-1))
         guarded.observe("loss", loss, factor)
@@ -107,9 +104,6 @@ class BatchRunner:
             loss = loss / len(self._items)
         if factor != 1:
             loss = loss * factor
-        if guarded.communicator.size > 1 and not guarded.gradients.has("local"):
-            # A rank whose function has failed would never come to the wrapper's collectives.
-            guarded.run.meet()
         guarded.stack.backward(loss, is_last)
 
     def _forward(self, part: Part) -> Tensor:
@@ -136,16 +130,10 @@ class BatchRunner:
                 if state is None:
                     raise
                 generators.restore(state)
-        with self.unsynced():
+        with self.passes.unsynced():
             losses = self._forward(part).detach()
         self._needs_autograd = True
         return losses
-
-    def unsynced(self) -> AbstractContextManager[object]:
-        stack = ExitStack()
-        for each in self._replicas:
-            stack.enter_context(each.no_sync())
-        return stack
 
     @contextmanager
     def _failing_together(self) -> Iterator[None]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from torch.utils.data import (
@@ -23,6 +25,7 @@ from .loaders import (
     data_order_of,
     drop,
     order_state,
+    reads_ahead_itself,
     restore_order,
     take,
 )
@@ -39,6 +42,15 @@ class RankChange(TypedDict):
     saved_ranks: int
     loaders_differed: bool
     items_differed: bool
+
+
+@dataclass
+class _Ahead:
+    """The next batch or the error that drawing it gave, and the loader's state before it."""
+
+    loader_state: Any
+    items: list[Any] = field(default_factory=list)
+    error: Exception | None = None
 
 
 class Cursor:
@@ -63,6 +75,8 @@ class Cursor:
         self._first_items: list[list[int]] | None = None
         self._has_ended = False
         self._target: dict[str, Any] | None = None
+        self._ahead: _Ahead | None = None
+        self._has_read_ahead = False
 
     def state(self) -> dict[str, Any]:
         if self._target is not None:
@@ -76,8 +90,11 @@ class Cursor:
             "first_items": self._first_items and list(self._first_items),
             "has_ended": self._has_ended,
             "drawn": self._drawn,
-            "loader": self._loader.state_dict() if can_seek(self._loader) else None,
+            "loader": self._loader_state() if self._ahead is None else self._ahead.loader_state,
         }
+
+    def _loader_state(self) -> Any:
+        return self._loader.state_dict() if can_seek(self._loader) else None
 
     def go_to(self, state: dict[str, Any]) -> None:
         """Takes effect at `follow`. With only `order`, it finds the place by counting."""
@@ -90,7 +107,7 @@ class Cursor:
     def start_epoch(self, loader: Iterable[Any], count: int) -> None:
         """`count` items make a batch."""
         self._loader, self._count, self._iterator = loader, count, None
-        self._has_ended, self._drawn = False, 0
+        self._has_ended, self._drawn, self._ahead = False, 0, None
 
     def drawn_at_target(self, otherwise: int) -> int:
         """For a loop whose batches do not begin with its epochs."""
@@ -116,6 +133,24 @@ class Cursor:
         self.items_are_numbers = all(isinstance(each, int | None) for each in items)
         return items
 
+    def read_ahead(self) -> bool:
+        """Takes the batch that the next `draw` will give, and says whether it is whole."""
+        assert self._iterator is not None
+        is_trusted = self._has_read_ahead or reads_ahead_itself(self._loader)
+        generators = None if is_trusted else self._generators.state()
+        ahead = self._ahead = _Ahead(copy.deepcopy(self._loader_state()))
+        try:
+            ahead.items = list(take(self._iterator, self._count))
+        except Exception as error:
+            ahead.error = error
+        self._has_read_ahead = True
+        if generators is not None and self._generators.have_moved(generators):
+            raise InputError(
+                "this stream draws from the global random generators, so read_ahead would change "
+                "the run; give the stream a generator of its own, or leave that argument out"
+            )
+        return len(ahead.items) == self._count
+
     def _iterate(self) -> Iterator[Any]:
         return iter(self._loader) if self.indices is None else self.indices.iterate(self._loader)
 
@@ -129,7 +164,10 @@ class Cursor:
 
     def _take(self, count: int) -> list[Any]:
         assert self._iterator is not None
-        items = list(take(self._iterator, count))
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None and ahead.error is not None:
+            raise ahead.error
+        items = list(take(self._iterator, count)) if ahead is None else ahead.items
         if self.indices is not None:
             self.indices.note_draw(len(items))
         if self._first_items is not None and len(self._first_items) < _ITEMS_TO_KNOW_AGAIN:
@@ -148,7 +186,7 @@ class Cursor:
 
     def _seek(self, target: dict[str, Any], batch_in_epoch: int) -> None:
         self._iterator, self._epoch_start = None, target.get("epoch_start")
-        self._first_items, self._has_ended = None, False
+        self._first_items, self._has_ended, self._ahead = None, False, None
         change: RankChange | None = target.get("rank_change")
         seeks = target.get("loader") is not None and can_seek(self._loader)
         if seeks and change and change["loaders_differed"]:
@@ -182,10 +220,10 @@ class Cursor:
                 then = now = 1
             saved["global_batch_size"] = saved["global_batch_size"] // change["saved_ranks"] * then
             order["global_batch_size"] = order["global_batch_size"] // ranks * now
-        for field, value in order.items():
-            if saved.get(field, value) != value:
+        for name, value in order.items():
+            if saved.get(name, value) != value:
                 raise InputError(
-                    f"the state was saved in mid-epoch with {field} {saved[field]}, but this "
+                    f"the state was saved in mid-epoch with {name} {saved[name]}, but this "
                     f"loader has {value}, so the same samples cannot follow"
                 )
 

@@ -8,16 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._errors import InputError
-from .._scan import ScanResult, TensorList, combine
-from .averaging import average_gradients
+from .._scan import GroupScan, ScanResult, TensorList
+from .averaging import Averaging
 from .communicators import Communicator
 from .modules import named_parameters
 
 Placement = Literal["local", "replicated", "sharded"]
+_NUMBERS = {name: number for number, name in enumerate(get_args(Placement))}
 
 
 @dataclass
@@ -28,22 +30,6 @@ class _Group:
     copies: int
     parameters: list[Tensor] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
-
-    def gradients(self, to_change: bool = False) -> TensorList:
-        if to_change:
-            for parameter in self.parameters:
-                # Otherwise the change would go to a coalesced copy.
-                if parameter.grad is not None and parameter.grad.is_sparse:
-                    parameter.grad = parameter.grad.coalesce()
-        return TensorList([parameter.grad for parameter in self.parameters])
-
-    def share_of(self, result: ScanResult) -> ScanResult:
-        first = result.first_non_finite
-        return ScanResult(
-            result.norm / math.sqrt(self.copies),
-            result.non_finite,
-            None if first is None else self.numbers[first],
-        )
 
 
 class Gradients:
@@ -62,6 +48,9 @@ class Gradients:
             )
         self._model, self._optimizers = model, optimizers
         self._communicator, self._placement, self._otherwise = communicator, placement, otherwise
+        self.group_scan, self.averaging = GroupScan(), Averaging(communicator)
+        # Of the check in hand: all gradients, and what is known of them and not yet asked for.
+        self._listed: TensorList | None = None
         self._scanned: dict[Placement, ScanResult] = {}
         # Set for a pass that was not meant to make any, so that its zeros are not judged.
         self.are_absent = False
@@ -88,61 +77,91 @@ class Gradients:
             and self._spread(each, wrapped)[0] == "local"
         ]
 
-    def begin_check(self, scalars: Sequence[Tensor]) -> list[float]:
-        """Scans the gradients, and fetches the scalars in the same wait for the device."""
+    def device(self) -> torch.device:
+        return self._named[0][1].device
+
+    def begin_check(self, fetched: list[Tensor], reads_gradients: bool) -> None:
+        """Queues the scan of all gradients, and the fetching of these tensors' values."""
         self._take_in_new_parameters()
-        for parameter in self._distributed:
-            grad = parameter.grad
-            # Sequence parallelism leaves partial sums, whose norms say nothing.
-            if grad is not None and grad.placements != parameter.placements:
-                parameter.grad = grad.redistribute(placements=parameter.placements)
-        self._scanned.clear()
-        first = self._groups[0]
-        result, values = first.gradients().scan_with(scalars)
-        if len(self._groups_of(first.placement)) == 1:
-            self._scanned[first.placement] = first.share_of(result)
+        self.let_go()
+        self._reduce_partial_sums()
+        groups = self._groups if reads_gradients else []
+        listed = _list_gradients(groups)
+        self._listed = listed if reads_gradients else None
+        self.group_scan.start(listed, _layout_of(groups), fetched)
+
+    def end_check(self) -> list[float]:
+        """Waits, and returns those values."""
+        values = self.group_scan.finish()
+        if self._listed is not None:
+            self._scanned = {each: self._result(each, self._groups) for each in self._placements}
         return values
 
     def let_go(self) -> None:
         """Keeps nothing of a check that would hold on to memory during the step."""
+        self._listed, self._scanned = None, {}
+        self.group_scan.let_go()
 
     def exist(self) -> bool:
-        return any(each.grad is not None for each in self.named_parameters().values())
+        self._take_in_new_parameters()
+        return self.any_gradient() is not None
+
+    def any_gradient(self) -> Tensor | None:
+        return next((each.grad for _, each in self._named if each.grad is not None), None)
 
     def has(self, placement: Placement) -> bool:
-        return not self.are_absent and bool(self._groups_of(placement))
+        return not self.are_absent and placement in self._placements
 
     def scan(self, placement: Placement) -> ScanResult:
         if placement in self._scanned:
             return self._scanned.pop(placement)
-        total = ScanResult(0.0, 0, None)
-        for group in self._groups_of(placement):
-            total = combine(total, group.share_of(group.gradients().scan()))
-        return total
+        groups = self._groups_of(placement)
+        listed = _list_gradients(groups)
+        self.group_scan.start(listed, _layout_of(groups), [])
+        self.group_scan.finish()
+        return self._result(placement, groups)
 
     def name(self, placement: Placement, number: int) -> str:
         return self._named[number][0]
 
     def norms(self) -> list[tuple[str, float]]:
-        return [
-            (self._named[number][0], norm)
-            for group in self._groups
-            for number, norm in zip(group.numbers, group.gradients().norms(), strict=True)
-        ]
+        numbers = (number for group in self._groups for number in group.numbers)
+        norms = _list_gradients(self._groups).norms()
+        return [(self._named[each][0], norm) for each, norm in zip(numbers, norms, strict=True)]
 
     def zero_non_finite(self, placement: Placement) -> None:
-        self._scanned.clear()
-        for group in self._groups_of(placement):
-            group.gradients(to_change=True).zero_non_finite()
+        self._to_change(placement).zero_non_finite()
 
     def scale(self, placement: Placement, factor: float) -> None:
-        self._scanned.clear()
-        for group in self._groups_of(placement):
-            group.gradients(to_change=True).scale(factor)
+        self._to_change(placement).scale(factor)
 
     def average(self) -> None:
+        self.let_go()
+        self.averaging.average(self.parameters("local"))
+
+    def _result(self, placement: Placement, groups: list[_Group]) -> ScanResult:
+        result = self.group_scan.result(_NUMBERS[placement])
+        if result.first_non_finite is None:
+            return result
+        numbers = [number for group in groups for number in group.numbers]
+        return result._replace(first_non_finite=numbers[result.first_non_finite])
+
+    def _to_change(self, placement: Placement) -> TensorList:
         self._scanned.clear()
-        average_gradients(self.parameters("local"), self._communicator)
+        if self._listed is not None and self._listed.is_direct and len(self._placements) == 1:
+            return self._listed
+        for parameter in self.parameters(placement):
+            # Otherwise the change would go to a coalesced copy.
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()
+        return _list_gradients(self._groups_of(placement))
+
+    def _reduce_partial_sums(self) -> None:
+        """Sequence parallelism leaves such sums, whose norms say nothing."""
+        for parameter, placements in self._distributed:
+            grad = parameter.grad
+            if grad is not None and grad._spec.placements != placements:
+                parameter.grad = grad.redistribute(placements=placements)
 
     def _groups_of(self, placement: Placement) -> list[_Group]:
         return [group for group in self._groups if group.placement == placement]
@@ -174,7 +193,9 @@ class Gradients:
             for index, parameter in enumerate(optimized.values())
         ]
         self._named = named
-        self._distributed: list[Any] = [each for _, each in named if hasattr(each, "device_mesh")]
+        self._distributed: list[tuple[Any, Any]] = [
+            (each, each.placements) for _, each in named if hasattr(each, "placements")
+        ]
 
         wrapped = _spread_by_wrappers(self._model, self._communicator.size)
         groups: dict[tuple[Placement, int], _Group] = {}
@@ -184,6 +205,7 @@ class Gradients:
             group.parameters.append(parameter)
             group.numbers.append(number)
         self._groups = list(groups.values())
+        self._placements = {group.placement for group in self._groups}
 
     def _spread(
         self, parameter: Any, wrapped: dict[int, tuple[Placement, int]]
@@ -194,6 +216,14 @@ class Gradients:
         if self._placement is not None:
             return self._placement, 1
         return wrapped.get(id(parameter), (self._otherwise, 1))
+
+
+def _list_gradients(groups: list[_Group]) -> TensorList:
+    return TensorList([each.grad for group in groups for each in group.parameters])
+
+
+def _layout_of(groups: list[_Group]) -> list[tuple[int, int, int]]:
+    return [(len(each.parameters), _NUMBERS[each.placement], each.copies) for each in groups]
 
 
 def _spread_by_wrappers(model: nn.Module, ranks: int) -> dict[int, tuple[Placement, int]]:

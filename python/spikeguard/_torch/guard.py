@@ -18,10 +18,12 @@ from .._options import RunOptions, require_count
 from .._verdict import Position, Verdict, waiting_verdict
 from .batch_loop import BatchLoop
 from .batch_runner import BatchRunner
+from .batch_values import Number
 from .communicators import DEFAULT_DEADLINE, MpiCommunicator, describe_error, find_communicator
 from .data import for_another_rank
 from .gradients import Placement
-from .guarded_model import GuardedModel, Number
+from .graphs import refuse_capture
+from .guarded_model import GuardedModel
 from .saving import Saving, Stateful, Store
 
 if TYPE_CHECKING:
@@ -46,6 +48,9 @@ class Guard:
     With `recover`, it finds the cause of a trouble by experiment and mends that; see `run`. Where
     the data cannot be read again, it goes back in place and excludes the batches in between.
 
+    With `gradients_in_place`, it fills the gradients with zeros instead of dropping them, as a
+    captured CUDA graph needs.
+
     It takes the models and optimizers of Accelerate, Lightning Fabric and DeepSpeed as they are.
     """
 
@@ -59,6 +64,7 @@ class Guard:
         communicator: object = None,
         deadline: float | None = DEFAULT_DEADLINE,
         gradients: Placement | None = None,
+        gradients_in_place: bool = False,
         checkpoint_every: int = 0,
         keep_checkpoints: int = 3,
         store: Literal["folder", "distributed"] | Store | None = None,
@@ -88,6 +94,7 @@ class Guard:
             scaler=scaler,
             placement=gradients,
             saving=self._saving,
+            gradients_in_place=gradients_in_place,
         )
         self._cursor = self._guarded.cursor
         self._runner = BatchRunner(self._guarded.stack.model, self._guarded)
@@ -128,18 +135,31 @@ class Guard:
         self._guarded.run.finish_epochs()
 
     @overload
-    def batches(self, loader: Iterable[T]) -> Iterator[T]: ...
+    def batches(self, loader: Iterable[T], *, read_ahead: bool | None = None) -> Iterator[T]: ...
     @overload
-    def batches(self, loader: Iterable[T], *, accumulate: int) -> Iterator[list[T]]: ...
-    def batches(self, loader: Iterable[Any], *, accumulate: int | None = None) -> Iterator[Any]:
+    def batches(
+        self, loader: Iterable[T], *, accumulate: int, read_ahead: bool | None = None
+    ) -> Iterator[list[T]]: ...
+    def batches(
+        self,
+        loader: Iterable[Any],
+        *,
+        accumulate: int | None = None,
+        read_ahead: bool | None = None,
+    ) -> Iterator[Any]:
         """One epoch of `loader`, without the excluded batches. Each needs one `step` or `run`.
 
         With `accumulate`, a batch is a list of that many items. The epoch ends on all ranks when
         any has no more data. After a resume or rollback it goes on from the restored place.
+
+        Under DDP or FSDP, the ranks must agree before each batch of a stream that all have one.
+        With `read_ahead` they hold the next batch, and agree within the verdict. That is the
+        default for a DataLoader with workers. Any other stream must then not depend on the model,
+        draw from the global random generators or write a batch into the memory of the last.
         """
         if accumulate is not None:
             require_count("accumulate", accumulate, 1)
-        self._loop = BatchLoop(self._guarded, loader, accumulate, self._rereads_by)
+        self._loop = BatchLoop(self._guarded, loader, accumulate, self._rereads_by, read_ahead)
         for batch in self._loop:
             self._weights_version = None
             yield batch
@@ -160,9 +180,13 @@ class Guard:
             self._guarded.observe(name, value, weight)
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
-        """Adds columns to the row of metrics.csv that the next verdict writes."""
+        """Adds columns to the row of metrics.csv that the next verdict writes.
+
+        A tensor on a device is not read until then.
+        """
+        refuse_capture("log")
         for name, value in values.items():
-            self._guarded.run.log(name, float(value))
+            self._guarded.log(name, value)
 
     def check(self) -> Verdict:
         """The verdict on what was observed, without a step.
@@ -170,6 +194,7 @@ class Guard:
         If it is `applied`, the gradients are ready and the scaler is updated: call the optimizer's
         own `step` and `zero_grad`. If not, the batch has been undone.
         """
+        refuse_capture("check")
         if self._saving.recovers:
             raise InputError("with recover the guard sets the rate of a step, so use step or run")
         if why_not := self._guarded.stack.why_not_check:
@@ -196,12 +221,15 @@ class Guard:
         Where Accelerate or DeepSpeed accumulates, call it for each micro-batch. Only the last one's
         verdict can be `applied`, and the others have the `reason` "accumulating".
         """
+        refuse_capture("step")
         run_pass, stack = None, self._guarded.stack
         if callable(loss) and stack.accumulation() > 1:
             # It is one micro-batch of several, which cannot be run again by itself.
             loss = loss()
         if callable(loss):
-            run_pass = partial(self._run_pass, lambda: self.observe(loss(), weight, signals))
+            run_pass = partial(
+                self._runner.passes.run, lambda: self.observe(loss(), weight, signals)
+            )
         elif stack.needs_closure:
             raise InputError(
                 "this optimizer runs a batch several times, so give step a function that runs it"
@@ -229,6 +257,7 @@ class Guard:
         it should change nothing. `select(batch, places)` gives a batch of just those samples, where
         they are not the rows of its tensors. With `accumulate`, it gets each item in turn.
         """
+        refuse_capture("run")
         if not callable(loss_of):
             raise InputError(f"loss_of is of type {type(loss_of).__name__}, but must be a function")
         is_list = self._loop is not None and self._loop.holds_list
@@ -337,16 +366,6 @@ class Guard:
             # Weights were loaded after the guard was made, and newer buffers with them.
             self._guarded.buffers.save_finite()
         self._weights_version = None
-
-    def _run_pass(self, run_batch: Callable[[], None], probed: bool) -> str:
-        if not probed:
-            run_batch()
-            return ""
-        from .anomaly import detect_anomaly
-
-        with detect_anomaly(self._model, stop=False) as probe:
-            run_batch()
-        return str(probe.finding or "")
 
     def _version_of_weights(self) -> int:
         parameter = next(self._model.parameters(), None)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,9 +24,11 @@ from .._options import engine_options
 from .._scan import TensorList
 from .._verdict import Event, Position, Verdict
 from .averaging import start_equal
+from .batch_values import BatchValues, Number
 from .communicators import Communicator
 from .data import Cursor
 from .gradients import Gradients, Placement
+from .graphs import RefillCheck, refuse_capture
 from .non_finite_state import NonFiniteTensor, find_non_finite, live_buffers, non_finite_buffers
 from .samples import DatasetIndices
 from .saving import Saving
@@ -34,10 +36,9 @@ from .set_up_check import SetUpCheck
 from .stacks import Stack, stack_of
 from .state.holders import Holders, WeightView
 from .state.training_state import TrainingState
-from .tensors import local_part
+from .tally import Tallier
+from .tensors import is_device, local_part
 from .undo import Buffers, Generators
-
-Number = Tensor | SupportsFloat
 
 # A notebook cell that is run again makes its new guard while the old one still holds the lock.
 _by_directory: weakref.WeakValueDictionary[Path, GuardedModel] = weakref.WeakValueDictionary()
@@ -56,6 +57,7 @@ class GuardedModel:
         placement: Placement | None = None,
         saving: Saving | None = None,
         framework: str | None = None,
+        gradients_in_place: bool = False,
     ) -> None:
         """Collective. A `framework` averages the gradients and keeps the checkpoints itself."""
         saving = saving or Saving()
@@ -75,6 +77,7 @@ class GuardedModel:
             stack = stack_of(model, optimizers, scaler)
             if stack.weights is not None and saving.store not in (None, "folder"):
                 raise InputError('DeepSpeed\'s partitions can only be saved with store="folder"')
+            stack.keeps_gradients = gradients_in_place
             otherwise: Placement = "replicated" if framework else "local"
             return checked, stack, stack.gradients(communicator, placement, otherwise)
 
@@ -82,7 +85,7 @@ class GuardedModel:
         model, optimizers = self.stack.model, self.stack.optimizers
         self.communicator, self.optimizers = communicator, optimizers
         self.signals, self.may_intervene = checked.signals(), checked.may_intervene()
-        self.on_event = options.get("on_event")
+        self.recovers, self.on_event = checked.recover, options.get("on_event")
         self.buffers, self.generators = Buffers(model), Generators(model)
         self.buffers_aside = Buffers(model)
         self.scaler = self.stack.scaler
@@ -111,10 +114,14 @@ class GuardedModel:
         # A weak one, since a guard that is dropped should free its folder at once.
         myself = weakref.proxy(self)
         self.state = TrainingState(holders, communicator, lambda text: myself.run.tell(text))
-        self._observed: list[tuple[str, Number, Number]] = []
+        self.values, self.tallier = BatchValues(self.signals), Tallier(myself)
+        self._reads_gradients = checked.reads_gradients(self.scaler is not None)
+        self._is_reading = False
+        self._refills = RefillCheck()
+        self._own_hooks: list[object] = []
         self._random_states: dict[int, dict[str, Any]] = {}
         self._was_stopped = False
-        self._interrupt: KeyboardInterrupt | None = None
+        self._interrupt: BaseException | None = None
         # The optimizers that the caller is to step by itself on the last batch.
         self._to_be_stepped: set[int] = set()
         self._hooks = ExitStack()
@@ -125,7 +132,7 @@ class GuardedModel:
         backend = communicator if communicator.size > 1 else None
         if saving.has_checkpoints:
             communicator.keep_bytes_on_host()
-            self._hooks.callback(communicator.close)
+        self._hooks.callback(communicator.close)
         self._store: Any = None if isinstance(saving.store, str) else saving.store
         if saving.is_distributed:
             from .state.distributed_store import DistributedStore
@@ -147,10 +154,16 @@ class GuardedModel:
         self.set_up = SetUpCheck(model, optimizers, communicator, framework)
         self._hooks.callback(self.set_up.close)
         self.stack.take_over(self._hooks)
+        self._averages = communicator.size > 1 and self.gradients.has("local")
+        if self._averages:
+            self.gradients.averaging.are_all_as_before = lambda: myself.run.take_claim(
+                "same_gradients"
+            )
         if communicator.size > 1 and not framework and not self.gradients.has("sharded"):
             for optimizer in optimizers:
                 if hasattr(optimizer, "_optimizer_step_pre_hooks"):
                     hook = partial(_average_closure, weakref.ref(self))
+                    self._own_hooks.append(hook)
                     self._hooks.enter_context(optimizer.register_step_pre_hook(hook))
 
     @property
@@ -179,9 +192,20 @@ class GuardedModel:
 
     def observe(self, signal: str, value: Number, weight: Number = 1.0) -> None:
         """Tensors are not read until the check, which waits for the device once."""
-        if signal != "loss" and signal not in self.signals:
-            raise InputError(f"the signal {signal!r} is not named in the option signals")
-        self._observed.append((signal, _scalar(signal, value), _scalar("weight", weight)))
+        refuse_capture("observe")
+        self.values.observe(signal, value, weight)
+        if signal == "loss":
+            self._refills.note_loss(value)
+
+    def log(self, name: str, value: Number) -> None:
+        if self.values.logged or (isinstance(value, Tensor) and is_device(value.device)):
+            self.values.log(name, value)
+        else:
+            self.run.log(name, float(value))
+
+    def put_off(self, interrupt: BaseException) -> None:
+        """It takes effect once the verdict is carried out."""
+        self._interrupt = interrupt
 
     def judge(self, decide: Callable[[], Verdict]) -> Verdict:
         """Collective. Around each call for the engine's verdict on a batch that was run."""
@@ -192,7 +216,7 @@ class GuardedModel:
             self.stack.end_without_step(False)
             raise
         finally:
-            self.set_up.may_step = False
+            self.set_up.may_step = self._is_reading = False
             interrupt, self._interrupt = self._interrupt, None
         if not verdict.applied:
             self.stack.end_without_step(verdict.overflow)
@@ -207,6 +231,8 @@ class GuardedModel:
         self._to_be_stepped = set(map(id, self.optimizers)) if verdict.applied else set()
         if verdict.applied:
             self._allow_step()
+        if not self.stack.why_not_check:
+            self.gradients.let_go()
         return verdict
 
     def counts_as_step(self, verdict: Verdict) -> bool:
@@ -240,7 +266,7 @@ class GuardedModel:
     def load_state(self, state: str) -> None:
         """Collective."""
         self.communicator.together(lambda: self.run.load_state(state))
-        self._observed.clear()
+        self.drop_observations()
 
     # The rest is what the engine asks for; `Adapter` in its adapter.hpp describes each request.
 
@@ -249,32 +275,50 @@ class GuardedModel:
             trained, others = self.gradients.parameters("local"), self.gradients.other_parameters()
             start_equal(trained, others, self.communicator)
 
-    def take_observations(self) -> list[tuple[str, float, float]]:
-        observed, self._observed = self._observed, []
+    def is_on_a_device(self) -> bool:
+        return is_device(self.gradients.device())
+
+    def begin_reading(self) -> None:
+        """Queues all that `take_observations` waits for."""
+        values, gradients = self.values, self.gradients
+        settings = [each for each in self._rates() if isinstance(each, Tensor)]
+        settings += self.scaler.settings() if self.scaler else []
+        has_loss = any(each[0] == "loss" for each in values.observed)
+        fetched = values.lay_out(settings, gradients.device())
         self.state.streams.hold_back_devices()
-        self.set_up.before_verdict(any(each[0] == "loss" for each in observed), self.gradients)
+        self._refills.before_verdict(gradients)
+        self.set_up.before_verdict(has_loss, gradients)
         if self.scaler is not None:
             self.scaler.unscale()
-        tensors = [each for _, *pair in observed for each in pair if isinstance(each, Tensor)]
-        fetched = iter(self.gradients.begin_check(tensors))
+        gradients.begin_check(fetched, self._reads_gradients)
+        if self._averages:
+            self.run.claim(
+                "same_gradients", gradients.averaging.as_before(gradients.parameters("local"))
+            )
+        self._is_reading = True
 
-        def number(value: Number) -> float:
-            return next(fetched) if isinstance(value, Tensor) else float(value)
-
-        return [(signal, number(value), number(weight)) for signal, value, weight in observed]
+    def take_observations(self) -> list[tuple[str, float, float]]:
+        if not self._is_reading:
+            self.begin_reading()
+        self._is_reading = False
+        observations = self.values.fill(self.gradients.end_check())
+        for name, value in self.values.take_logged():
+            self.run.log(name, value)
+        return observations
 
     def scaler_can_back_off(self) -> bool:
-        return self.scaler is not None and self.scaler.can_back_off()
+        return self.scaler is not None and self.scaler.can_back_off(self.values.read)
 
     def update_scaler(self, overflow: bool) -> None:
         if self.scaler is not None:
             self.scaler.update(overflow)
 
     def drop_observations(self) -> None:
-        self._observed.clear()
+        self.values.observed.clear()
 
     def clear_gradients(self) -> None:
         self.gradients.let_go()
+        self._refills.before_dropping(self.gradients)
         self.stack.clear_gradients()
 
     def remember_generators(self, moment: int) -> None:
@@ -295,8 +339,8 @@ class GuardedModel:
         try:
             self.on_event(Event(**fields))
         except KeyboardInterrupt as interrupt:
-            # It is no error of the function's, and takes effect once the verdict is carried out.
-            self._interrupt = interrupt
+            # It is no error of the function's.
+            self.put_off(interrupt)
         finally:
             self.generators.restore(state)
 
@@ -307,13 +351,15 @@ class GuardedModel:
         held = self.gradients.named_parameters()
         return find_non_finite(self._model, self.optimizers, held, buffers)
 
+    def _rates(self) -> list[Number | None]:
+        return [group.get("lr") for each in self.optimizers for group in each.param_groups]
+
     def learning_rate(self) -> float | None:
         rate = self.optimizers[0].param_groups[0].get("lr")
-        return None if rate is None else float(rate)
+        return None if rate is None else self.values.read(rate)
 
     def highest_rate(self) -> float:
-        groups = (group for each in self.optimizers for group in each.param_groups)
-        return max(float(group.get("lr") or 0) for group in groups)
+        return max(0.0 if rate is None else self.values.read(rate) for rate in self._rates())
 
     def weight_sizes(self) -> list[tuple[str, int, float]]:
         named = {
@@ -336,6 +382,14 @@ class GuardedModel:
             self.stack.step(evaluate)
         for scheduler in self._schedulers:
             scheduler.step()
+
+    def step_unless(self, is_held: Tensor, lr_scale: float) -> bool:
+        if not self.stack.can_hold_step(self._own_hooks):
+            return False
+        self._to_be_stepped.clear()
+        with self.stepping(lr_scale):
+            self.stack.step_unless(is_held)
+        return True
 
     def step_schedulers(self) -> None:
         self.stack.show_step(True)
@@ -367,15 +421,3 @@ def _average_closure(
     if len(args) > 1:
         return (args[0], averaged, *args[2:]), kwargs
     return args, kwargs | {"closure": averaged}
-
-
-def _scalar(name: str, value: Any) -> Number:
-    if isinstance(value, Tensor):
-        if value.numel() != 1:
-            raise InputError(f"{name} has shape {tuple(value.shape)}, but must be one number")
-        whole: Tensor = value.full_tensor() if hasattr(value, "full_tensor") else value
-        # A copy, since the caller may go on to add to it in place.
-        return whole.detach().clone()
-    if not isinstance(value, SupportsFloat):
-        raise InputError(f"{name} is {value!r}, but must be a number or a tensor")
-    return float(value)

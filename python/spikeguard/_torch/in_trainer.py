@@ -226,7 +226,7 @@ class InTrainer:
             with suppress(RuntimeError):
                 return self._loss_of(item)
             # As for a gradient penalty, which takes derivatives itself.
-            with torch.enable_grad(), self._runner.unsynced():
+            with torch.enable_grad(), self._runner.passes.unsynced():
                 return self._loss_of(item).detach()
         except Exception as error:
             self._rerun_failure = describe_error(error)

@@ -108,6 +108,13 @@ def certain_length(loader: object) -> int:
     return len(loader) if isinstance(loader, list | tuple | range) else 0
 
 
+def reads_ahead_itself(loader: object) -> bool:
+    """Its workers do, so nobody can tell if an item is taken from them one batch early."""
+    if type(loader) is not DataLoader:
+        return False
+    return loader.num_workers > 0 and isinstance(loader.dataset, IterableDataset)
+
+
 def checksums(item: object) -> Iterator[int]:
     """One for each value in it that can be told from another."""
     if isinstance(item, Mapping | list | tuple):

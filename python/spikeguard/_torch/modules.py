@@ -63,9 +63,10 @@ def watch_modules(
     modules: Iterable[nn.Module],
     before: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None],
     after: Callable[[nn.Module, Any, Any], None],
+    runs_eagerly: bool = True,
 ) -> None:
-    """`after` is also called when the forward pass raises. Compiled code runs eagerly meanwhile."""
-    if hasattr(torch.compiler, "set_stance") and "torch._dynamo" in sys.modules:
+    """`after` is also called when the forward pass raises. Compiled code calls no new hook."""
+    if runs_eagerly and hasattr(torch.compiler, "set_stance") and "torch._dynamo" in sys.modules:
         undo.enter_context(torch.compiler.set_stance("force_eager"))
     for module in modules:
         if not isinstance(module, torch.jit.ScriptModule):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 
 from .._errors import InputError, report
 from .._scan import TensorList
+from .compiled import compiled_with_dropout
 from .modules import named_buffers, named_inputs, named_modules, named_parameters, watch_modules
-from .tensors import local_part, named_tensors
+from .tensors import has_safe_squares, local_part, named_tensors, pieces_of, row_norms, widest_type
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -24,6 +26,9 @@ class Monitor:
 
     It changes no result and draws no random number. All figures are this rank's. `buffers` adds the
     norms of buffers. An activation above `warn_above` gives a warning that names the module.
+
+    Compiled code runs eagerly meanwhile, so that its modules can be seen. That would change the
+    masks of dropout, so a model with dropout stays compiled, and is measured around those parts.
     """
 
     def __init__(
@@ -38,14 +43,16 @@ class Monitor:
         # By name: the sum of the tokens' norms, still on its device, and the count of tokens.
         self._norms: dict[str, tuple[Tensor, int]] = {}
         # By module, and "input" or "output", in the order in which they ran.
-        self._peaks: dict[tuple[str, str], Tensor] = {}
+        self._peaks: dict[tuple[str, str], float] = {}
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
         self._undo.close()
         self._norms, self._peaks = {}, {}
-        self._names = {each: name or "model" for each, name in named_modules(self._model).items()}
-        watch_modules(self._undo, self._names, self._before, self._after)
+        unseen = compiled_with_dropout(self._model)
+        named = named_modules(self._model).items()
+        self._names = {each: name or "model" for each, name in named if each not in unseen}
+        watch_modules(self._undo, self._names, self._before, self._after, runs_eagerly=not unseen)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -79,8 +86,8 @@ class Monitor:
 
     def _find_peak(self) -> float:
         # Of equal values, the first is where it was made.
-        place = max(self._peaks, key=lambda each: float(self._peaks[each]))
-        peak, module = float(self._peaks[place]), place[0]
+        place = max(self._peaks, key=self._peaks.__getitem__)
+        peak, module = self._peaks[place], place[0]
         if self.largest is None or peak > self.largest[0]:
             self.largest = peak, module
         if peak > self._warn_above:
@@ -115,11 +122,8 @@ class Monitor:
 
     def _add_peak(self, place: tuple[str, str], tensor: Tensor) -> None:
         if _is_measurable(tensor):
-            sizes = local_part(tensor).detach().abs().nan_to_num_(0.0, 0.0)
-            # A type's most negative value stands for -inf in the masks of many models.
-            is_mask = sizes == torch.finfo(sizes.dtype).max
-            peak = sizes.masked_fill_(is_mask, 0).max()
-            self._peaks[place] = peak.maximum(self._peaks.get(place, peak).to(peak.device))
+            peak = _finite_peak(local_part(tensor).detach())
+            self._peaks[place] = max(peak, self._peaks.get(place, 0.0))
 
 
 def _is_wrapper(module: nn.Module, names: dict[nn.Module, str]) -> bool:
@@ -136,8 +140,34 @@ def _is_measurable(tensor: Tensor) -> bool:
     return is_plain and is_real and local_part(tensor).numel() > 0
 
 
+def _peak(values: Tensor) -> float:
+    """NaN if any element is."""
+    return float(torch.linalg.vector_norm(values, math.inf))
+
+
+def _finite_peak(values: Tensor) -> float:
+    # A type's most negative value stands for -inf in the masks of many models.
+    mask = torch.finfo(values.dtype).max
+    if (peak := _peak(values)) < mask:
+        return peak
+    sizes = (each.abs() for each in pieces_of(values))
+    return float(torch.stack([each.where(each < mask, 0).max() for each in sizes]).max())
+
+
 def _token_norms(tensor: Tensor) -> tuple[Tensor, int]:
     values = torch.atleast_1d(local_part(tensor).detach())
-    wide = torch.float32 if values.device.type == "mps" else torch.float64
-    norms = torch.linalg.vector_norm(values, dim=-1, dtype=wide)
-    return norms.sum(), norms.numel()
+    peak, count = _peak(values), values.numel() // values.size(-1)
+    if peak == 0 or not math.isfinite(peak) or has_safe_squares(values, peak):
+        return row_norms(values).sum(), count
+    return torch.stack(
+        [row_norms(each.to(widest_type(each))).sum() for each in _rows(values)]
+    ).sum(), count
+
+
+def _rows(values: Tensor) -> Iterator[Tensor]:
+    """Views of whole rows, which are small enough to be copied."""
+    if values.dim() == 1 or next(pieces_of(values)) is values:
+        yield values
+        return
+    for half in values.chunk(2) if len(values) > 1 else values:
+        yield from _rows(half)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
@@ -32,8 +33,13 @@ class LossScaler:
             if self.scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
                 self.scaler.unscale_(optimizer)
 
-    def can_back_off(self) -> bool:
-        return self.scaler.get_scale() > _FLOOR
+    def settings(self) -> list[Tensor]:
+        """What `can_back_off` will read."""
+        return [] if self.scaler._scale is None else [self.scaler._scale]
+
+    def can_back_off(self, read: Callable[[Tensor], float]) -> bool:
+        scale = self.scaler._scale
+        return (self.scaler.get_scale() if scale is None else read(scale)) > _FLOOR
 
     def update(self, overflow: bool) -> None:
         scale = self.scaler._scale

@@ -12,8 +12,16 @@ from torch import Tensor
 
 from .._errors import InputError
 
-# Below this, the squares of doubles lose digits.
-_SMALLEST_SAFE_NORM = 1e-140
+_HOST_TYPES = ("cpu",)
+# The most elements that are ever converted at once, which bounds the working memory.
+_PIECE = 1 << 18
+# The most squares that are added in a row in single precision.
+_ROW = 256
+
+
+def is_device(device: torch.device) -> bool:
+    """Whether work there is queued, so that reading a number makes the host wait."""
+    return device.type not in _HOST_TYPES
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -37,7 +45,7 @@ def plain(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     if not tensor.is_floating_point() or tensor.element_size() == 1:
-        tensor = tensor.to(_widest(tensor))
+        tensor = tensor.to(widest_type(tensor))
     return tensor
 
 
@@ -51,11 +59,47 @@ def measure(tensors: list[Tensor]) -> list[tuple[float, int]]:
         norms = torch.stack([_norm(tensors[index]) for index in indices]).tolist()
         for index, norm in zip(indices, norms, strict=True):
             tensor = tensors[index]
-            imprecise = tensor.dtype == torch.float64 and norm < _SMALLEST_SAFE_NORM
-            results[index] = (
-                (norm, 0) if math.isfinite(norm) and not imprecise else _measure_scaled(tensor)
-            )
+            is_sound = math.isfinite(norm) and (norm == 0 or has_safe_squares(tensor, norm))
+            results[index] = (norm, 0) if is_sound else _measure_scaled(tensor)
     return results
+
+
+def elements_of(tensors: list[Tensor]) -> list[float]:
+    """One after another, in one wait."""
+    device = next((each.device for each in tensors if not each.is_cpu), None)
+    flat = [each.reshape(-1).to(device) for each in tensors]
+    return torch.cat(flat).tolist() if flat else []
+
+
+def has_safe_squares(tensor: Tensor, size: float) -> bool:
+    """Whether `row_norms` keeps its digits on elements of about this size."""
+    bound = 1e140 if tensor.dtype == torch.float64 else 1e12
+    return 1 / bound < size < bound
+
+
+def row_norms(tensor: Tensor) -> Tensor:
+    """Along the last dimension, as the widest floats of the device, and with no copy."""
+    length = tensor.size(-1)
+    if length > _ROW:
+        whole = length - length % _ROW
+        parts = row_norms(row_norms(tensor[..., :whole].unflatten(-1, (-1, _ROW))))
+        return parts if whole == length else parts.hypot(row_norms(tensor[..., whole:]))
+    kind = torch.promote_types(tensor.dtype, torch.float32)
+    # Only CUDA's kernel widens as it reads.
+    if kind != tensor.dtype and not tensor.is_cuda and tensor.numel() > _PIECE:
+        longest = max(range(tensor.dim() - 1), key=tensor.size)
+        return torch.cat([row_norms(each) for each in tensor.chunk(2, longest)], longest)
+    norms: Tensor = torch.linalg.vector_norm(tensor, dim=-1, dtype=kind)
+    return norms.to(widest_type(tensor))
+
+
+def pieces_of(tensor: Tensor) -> Iterator[Tensor]:
+    """Views that are small enough to be copied."""
+    if tensor.numel() <= _PIECE:
+        yield tensor
+        return
+    for half in tensor.chunk(2, max(range(tensor.dim()), key=tensor.size)):
+        yield from pieces_of(half)
 
 
 def named_tensors(value: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -74,17 +118,24 @@ def named_tensors(value: object, name: str = "") -> Iterator[tuple[str, Tensor]]
             yield from named_tensors(getattr(value, field.name, None), f"{name}.{field.name}")
 
 
-def _widest(tensor: Tensor) -> torch.dtype:
+def widest_type(tensor: Tensor) -> torch.dtype:
     return torch.float32 if tensor.device.type == "mps" else torch.float64
 
 
 def _norm(tensor: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=_widest(tensor))
-    return norm
+    """A norm of 0 is true, and not an underflow."""
+    values = torch.atleast_1d(tensor)
+    norm = torch.linalg.vector_norm(
+        row_norms(values.movedim(max(range(values.dim()), key=values.size), -1))
+    )
+    return torch.where(norm == 0, torch.linalg.vector_norm(tensor, math.inf), norm)
 
 
 def _measure_scaled(tensor: Tensor) -> tuple[float, int]:
-    count = tensor.numel() - int(tensor.isfinite().sum())
-    finite = tensor.nan_to_num(0.0, 0.0, 0.0).to(_widest(tensor))
-    peak = float(finite.abs().max())
-    return (peak * float(_norm(finite / peak)) if peak > 0 else 0.0), count
+    norm, count = 0.0, 0
+    for piece in pieces_of(tensor):
+        count += piece.numel() - int(piece.isfinite().sum())
+        finite = piece.nan_to_num(0.0, 0.0, 0.0).to(widest_type(piece))
+        if (peak := float(finite.abs().max())) > 0:
+            norm = math.hypot(norm, peak * float(torch.linalg.vector_norm(finite / peak)))
+    return norm, count

@@ -31,7 +31,9 @@ class Generators:
     def restore(self, state: dict[str, Any]) -> None:
         torch.set_rng_state(state["torch"].cpu())
         for device, saved in zip(self._accelerators(), state["devices"], strict=False):
-            _backend(device).set_rng_state(saved.cpu(), device)
+            # Any call makes cuDNN seed the dropout of its RNNs anew.
+            if not torch.equal(_backend(device).get_rng_state(device), saved.cpu()):
+                _backend(device).set_rng_state(saved.cpu(), device)
         np.random.set_state(state["numpy"])
         version, words, gaussian = state["python"]
         random.setstate((version, tuple(words), gaussian))
@@ -72,6 +74,9 @@ class Buffers:
         self._copied: dict[str, Tensor] = {}
         self._live: list[Tensor] = []
         self._copies: list[Tensor] = []
+        self._layouts: list[tuple[object, ...]] = []
+        # The places of those of each type and device, which one kernel can copy.
+        self._kinds: dict[tuple[object, ...], list[int]] = {}
 
     def current(self) -> list[Tensor | None]:
         return [buffers.get(key) for buffers, key in self._slots]
@@ -90,10 +95,15 @@ class Buffers:
         named = zip(self._names, self._originals, strict=True)
         self._copied = {name: each for name, each in named if _has_values(each)}
         self._live = [local_part(each) for each in self._copied.values()]
-        if list(map(_layout, self._live)) != list(map(_layout, self._copies)):
+        if (layouts := list(map(_layout, self._live))) != self._layouts:
             self._copies = [each.detach().clone() for each in self._live]
-        elif self._live:
-            torch._foreach_copy_(self._copies, self._live)
+            self._layouts, self._kinds = layouts, {}
+            for place, each in enumerate(self._live):
+                kind = each.dtype, each.device, each.stride() == self._copies[place].stride()
+                self._kinds.setdefault(kind, []).append(place)
+            return
+        for places in self._kinds.values():
+            torch._foreach_copy_([self._copies[i] for i in places], [self._live[i] for i in places])
 
     @torch.no_grad()
     def save_finite(self) -> None:

@@ -75,6 +75,8 @@ struct TorchOptions {
   std::optional<std::uint64_t> snapshot_memory = {};
   /// A checkpoint system of your own, in place of the run's folder.
   CheckpointStore* store = nullptr;
+  /// Fill the gradients with zeros instead of dropping them, as a captured CUDA graph needs.
+  bool gradients_in_place = false;
 };
 
 /// The factor by which you multiplied the loss before `backward`.

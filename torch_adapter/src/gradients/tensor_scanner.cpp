@@ -273,6 +273,7 @@ struct TensorScanner::Impl {
   }
 
   bool use_kernels = true;
+  std::optional<c10::DeviceType> slow_device;
   Scanner scanner;
   OperatorScan operators;
   std::vector<TensorView> views;
@@ -300,6 +301,7 @@ ScanResult TensorScanner::scan(std::span<const at::Tensor> tensors,
   impl.operators.clear();
   impl.sort(tensors, Access::read, [&](std::size_t index, const at::Tensor& values) {
     impl.operators.add_tensor(index, values);
+    if (!values.is_cpu()) impl.slow_device = values.device().type();
   });
   impl.sort_scalars(scalars);
 
@@ -313,6 +315,7 @@ ScanResult TensorScanner::scan(std::span<const at::Tensor> tensors,
 
 std::span<const double> TensorScanner::norms() const { return impl_->norms; }
 std::span<const double> TensorScanner::scalars() const { return impl_->scalars; }
+std::optional<c10::DeviceType> TensorScanner::slow_device() const { return impl_->slow_device; }
 
 void TensorScanner::zero_non_finite(std::span<const at::Tensor> tensors) {
   const c10::NoGradGuard no_grad;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 
 #include <ATen/core/Tensor.h>
@@ -25,6 +26,8 @@ class TensorScanner {
   ScanResult scan(std::span<const at::Tensor> tensors, std::span<const at::Tensor> scalars = {});
   std::span<const double> norms() const;
   std::span<const double> scalars() const;
+  /// The type of a device whose tensors have gone through torch operations, if any has.
+  std::optional<c10::DeviceType> slow_device() const;
 
   void zero_non_finite(std::span<const at::Tensor> tensors);
   void scale(std::span<const at::Tensor> tensors, double factor);

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <sstream>
+#include <tuple>
 #include <unordered_map>
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
@@ -13,6 +16,7 @@
 #include <torch/optim/schedulers/lr_scheduler.h>
 
 #include "loop/non_finite_state.hpp"
+#include "spikeguard/detail/step_scan.hpp"
 
 namespace spikeguard {
 namespace {
@@ -85,7 +89,8 @@ GuardedModel::GuardedModel(ModuleRef given_model, Optimizers given_optimizers,
            .log_ranks = settings.log_ranks}),
       engine(run.guard()),
       generators(named_parameters(model, optimizers)),
-      gradients_(model, optimizers, communicator, options.placement) {
+      gradients_(model, optimizers, communicator, options.placement,
+                 [this] { return run.take_claim(detail::Claim::has_same_gradients); }) {
   gradients_.refresh();
   for (const auto& [name, buffer] : named_buffers(model))
     buffers_.emplace_back(buffer, at::Tensor());
@@ -146,6 +151,7 @@ void GuardedModel::observe(std::string_view signal, const at::Tensor& value, dou
                               value.defined() ? type_and_shape(value) : "undefined"));
   }
   observations_.push_back({.signal = std::string(signal), .weight = weight});
+  if (signal == "loss") refills_.note_loss(value);
   // A copy, since a caller may go on to divide the loss in place.
   observed_values_.push_back(value.detach().clone());
 }
@@ -165,8 +171,17 @@ std::vector<detail::Observation> GuardedModel::take_observations() {
   }
   training_state.copier.hold_back_devices();
   gradients_.refresh();
+  refills_.before_verdict(gradients_.any_gradient());
   if (loss_scale != 1) gradients_.scale_all(1 / loss_scale);
-  const auto values = gradients_.fetch(observed_values_, engine.options().enabled);
+  if (communicator.size() > 1) {
+    run.claim(detail::Claim::has_same_gradients, gradients_.are_as_before());
+  }
+  const auto values = gradients_.fetch(
+      observed_values_, detail::reads_gradients(engine.options(), scaler_can_back_off()));
+  const auto slow_device = gradients_.scanner().slow_device();
+  if (slow_device && !std::exchange(has_told_of_slow_path_, true)) {
+    run.tell(detail::describe_slow_path(c10::DeviceTypeName(*slow_device, true)));
+  }
   for (std::size_t i = 0; i < values.size(); ++i) observations_[i].value = values[i];
   observed_values_.clear();
   loaded_random.reset();
@@ -213,19 +228,30 @@ void GuardedModel::drop_observations() {
 }
 
 void GuardedModel::clear_gradients() {
-  for (torch::optim::Optimizer* optimizer : optimizers.list) optimizer->zero_grad();
+  refills_.before_dropping(gradients_.any_gradient());
+  for (torch::optim::Optimizer* optimizer : optimizers.list) {
+    optimizer->zero_grad(!options.gradients_in_place);
+  }
 }
 
 void GuardedModel::copy_values(Copies& buffers) {
   const at::NoGradGuard no_grad;
+  // One kernel copies all of a type and device.
+  std::map<std::tuple<at::ScalarType, at::DeviceType, at::DeviceIndex>,
+           std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>>>
+      kinds;
   for (auto& [buffer, copy] : buffers) {
     // BatchNorm's kernels leave the version counter alone, so no copy can be spared.
-    if (copy.defined() && copy.sizes() == buffer.sizes()) {
-      copy.copy_(buffer);
-    } else {
+    if (!copy.defined() || copy.sizes() != buffer.sizes() || buffer.layout() != at::kStrided) {
       copy = buffer.clone();
+      continue;
     }
+    auto& [copies, originals] =
+        kinds[{buffer.scalar_type(), buffer.device().type(), buffer.device().index()}];
+    copies.push_back(copy);
+    originals.push_back(buffer);
   }
+  for (const auto& [kind, lists] : kinds) at::_foreach_copy_(lists.first, lists.second);
 }
 
 void GuardedModel::restore_values(const Copies& buffers) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "loop/model_state.hpp"
+#include "loop/refill_check.hpp"
 #include "spikeguard/anomaly.hpp"
 #include "spikeguard/detail/adapter.hpp"
 #include "state/torch_state.hpp"
@@ -67,6 +68,7 @@ class GuardedModel final : public detail::Adapter {
   detail::TrainingState& state() override { return training_state; }
   Gradients& gradients() override { return gradients_; }
   std::vector<detail::Observation> take_observations() override;
+  bool is_on_a_device() override { return gradients_.is_on_a_device(); }
   bool scaler_can_back_off() override { return loss_scale_ && loss_scale_->can_back_off; }
   void clear_gradients() override;
   void drop_observations() override;
@@ -95,6 +97,8 @@ class GuardedModel final : public detail::Adapter {
 
   TorchGradients gradients_;
   TensorScanner state_scanner_;
+  RefillCheck refills_;
+  bool has_told_of_slow_path_ = false;
   // Their values are in `observed_values_` until they are fetched.
   std::vector<detail::Observation> observations_;
   std::vector<at::Tensor> observed_values_;

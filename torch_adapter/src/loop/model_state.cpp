@@ -87,7 +87,10 @@ RandomState Generators::state() {
 void Generators::restore(const RandomState& state) {
   for (auto& [name, generator] : generators_) {
     const std::scoped_lock lock(generator.mutex());
-    if (const auto found = state.find(name); found != state.end()) {
+    const auto found = state.find(name);
+    if (found == state.end()) continue;
+    // Any call makes cuDNN seed the dropout of its RNNs anew.
+    if (name == "cpu" || !generator.get_state().equal(found->second)) {
       generator.set_state(found->second);
     }
   }

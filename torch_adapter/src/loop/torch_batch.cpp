@@ -58,6 +58,10 @@ void TorchBatch::train_on(const detail::Part& part, DetectAnomaly* probe) {
   const Loss loss = run_forward(part, probe);
   const at::Tensor mean = mean_loss(loss.value);
   losses_.push_back(loss.weight == 0 ? at::Tensor() : loss.value.detach());
+  // The copy has ended when the mean has come back, so reading these takes no second wait.
+  if (loss.weight != 0 && loss.value.is_cuda() && model_.engine.options().recover) {
+    losses_.back() = losses_.back().to(at::kCPU, /*non_blocking=*/true);
+  }
   if (loss.weight != 0) {
     at::Tensor scaled = items_.size() == 1 ? mean : mean.div(static_cast<double>(items_.size()));
     (part.factor == 1 ? scaled : scaled.mul(part.factor)).backward();

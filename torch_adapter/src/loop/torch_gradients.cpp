@@ -1,14 +1,9 @@
 #include "loop/torch_gradients.hpp"
 
 #include <algorithm>
-#include <cstring>
+#include <cmath>
 #include <unordered_set>
 
-#include <ATen/core/grad_mode.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/view_as_real.h>
-#include <ATen/ops/zeros_like.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 
@@ -24,88 +19,6 @@ void for_each_optimized(const Optimizers& optimizers, Visit visit) {
       for (const at::Tensor& parameter : group.params()) visit(parameter);
     }
   }
-}
-
-// Large enough to hide a network's latency, and small beside a model.
-constexpr std::int64_t bucket_elements = std::int64_t{1} << 22;
-
-at::Tensor as_real(const at::Tensor& tensor) {
-  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
-}
-
-// Half precision would lose the small terms of a sum over many ranks.
-at::ScalarType transfer_type(const at::Tensor& gradient) {
-  return gradient.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
-}
-
-void sum_on_host(const at::Tensor& flat, Communicator& communicator) {
-  const auto size = static_cast<std::size_t>(flat.numel());
-  if (flat.scalar_type() == at::kDouble) {
-    communicator.sum({flat.mutable_data_ptr<double>(), size});
-  } else {
-    communicator.sum_floats({flat.mutable_data_ptr<float>(), size});
-  }
-}
-
-bool sum_on_device(const at::Tensor& flat, Communicator& communicator) {
-  if (!flat.is_cuda() || flat.scalar_type() != at::kFloat) return false;
-  c10::impl::VirtualGuardImpl(at::kCUDA).getStream(flat.device()).synchronize();
-  return communicator.sum_cuda_floats(
-      {flat.mutable_data_ptr<float>(), static_cast<std::size_t>(flat.numel())});
-}
-
-void average_flat(const at::Tensor& flat, Communicator& communicator) {
-  if (flat.is_cpu()) {
-    sum_on_host(flat, communicator);
-  } else if (!sum_on_device(flat, communicator)) {
-    const at::Tensor on_host = flat.cpu();
-    sum_on_host(on_host, communicator);
-    flat.copy_(on_host);
-  }
-  flat.div_(communicator.size());
-}
-
-void average_group(std::span<const at::Tensor> gradients, std::int64_t size,
-                   Communicator& communicator, at::Tensor& bucket) {
-  const at::Tensor& first = gradients.front();
-  const at::ScalarType type = transfer_type(first);
-  if (gradients.size() == 1 && first.is_contiguous() && first.scalar_type() == type) {
-    average_flat(first.view(-1), communicator);
-    return;
-  }
-  if (!bucket.defined() || bucket.numel() < size || bucket.scalar_type() != type ||
-      bucket.device() != first.device()) {
-    bucket = at::empty({size}, first.options().dtype(type));
-  }
-  std::vector<at::Tensor> slots;
-  std::int64_t offset = 0;
-  for (const at::Tensor& gradient : gradients) {
-    slots.push_back(bucket.narrow(0, offset, gradient.numel()).view(gradient.sizes()));
-    slots.back().copy_(gradient);
-    offset += gradient.numel();
-  }
-  average_flat(bucket.narrow(0, 0, size), communicator);
-  for (std::size_t i = 0; i < slots.size(); ++i) gradients[i].copy_(slots[i]);
-}
-
-// The gradients that any rank has, dense and defined on this one.
-std::vector<at::Tensor> common_gradients(std::span<const at::Tensor> parameters,
-                                         Communicator& communicator) {
-  std::vector<double> holders;
-  holders.reserve(parameters.size());
-  for (const at::Tensor& parameter : parameters) {
-    holders.push_back(parameter.grad().defined() ? 1 : 0);
-  }
-  communicator.sum(holders);
-  std::vector<at::Tensor> gradients;
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    if (holders[i] == 0 || parameters[i].numel() == 0) continue;
-    at::Tensor& gradient = parameters[i].mutable_grad();
-    if (!gradient.defined()) gradient = at::zeros_like(parameters[i]);
-    if (gradient.layout() != at::kStrided) gradient = gradient.to_dense();
-    gradients.push_back(as_real(gradient));
-  }
-  return gradients;
 }
 
 }  // namespace
@@ -140,11 +53,13 @@ std::vector<at::Tensor> gradients_of(std::span<const at::Tensor> parameters) {
 
 TorchGradients::TorchGradients(const torch::nn::Module& model, Optimizers optimizers,
                                Communicator& communicator,
-                               std::function<Placement(const std::string&)> placement)
+                               std::function<Placement(const std::string&)> placement,
+                               std::function<bool()> are_all_as_before)
     : model_(model),
       optimizers_(std::move(optimizers)),
-      communicator_(communicator),
-      placement_(std::move(placement)) {}
+      placement_(std::move(placement)),
+      averaging_(communicator),
+      are_all_as_before_(std::move(are_all_as_before)) {}
 
 Placement TorchGradients::placement_of(const std::string& name) const {
   return placement_ ? placement_(name) : Placement::local;
@@ -172,20 +87,50 @@ const TorchGradients::Group& TorchGradients::group(Placement placement) const {
 bool TorchGradients::has(Placement placement) const { return !group(placement).names.empty(); }
 
 std::span<const double> TorchGradients::fetch(std::span<const at::Tensor> scalars, bool scan_too) {
-  scanned_ahead_.reset();
-  const auto* first = std::ranges::find_if(placements, [&](Placement each) { return has(each); });
-  if (scan_too && first != placements.end()) {
-    scanned_ahead_ = {*first, scanner_.scan(gradients_of(group(*first).parameters), scalars)};
-  } else {
-    scanner_.scan({}, scalars);
+  scanned_ahead_ = {};
+  std::vector<at::Tensor> all;
+  for (const Group& each : groups_) {
+    if (!scan_too) break;
+    for (const at::Tensor& parameter : each.parameters) all.push_back(parameter.grad());
+  }
+  const ScanResult result = scanner_.scan(all, scalars);
+  std::span norms = scanner_.norms();
+  for (std::size_t i = 0; i < groups_.size() && scan_too; ++i) {
+    const std::size_t count = groups_[i].parameters.size();
+    if (count == all.size()) {
+      scanned_ahead_[i] = result;
+    } else if (result.non_finite == 0) {
+      ScanResult& part = scanned_ahead_[i].emplace();
+      for (const double norm : norms.first(count)) part.norm = std::hypot(part.norm, norm);
+    }
+    norms = norms.subspan(count);
   }
   return scanner_.scalars();
 }
 
 ScanResult TorchGradients::scan(Placement placement) {
-  const auto ahead = std::exchange(scanned_ahead_, std::nullopt);
-  if (ahead && ahead->first == placement) return ahead->second;
+  auto& ahead = scanned_ahead_.at(static_cast<std::size_t>(placement));
+  if (const auto known = std::exchange(ahead, std::nullopt)) return *known;
   return scanner_.scan(gradients_of(group(placement).parameters));
+}
+
+at::Tensor TorchGradients::any_gradient() const {
+  for (const Group& each : groups_) {
+    for (const at::Tensor& parameter : each.parameters) {
+      if (parameter.grad().defined()) return parameter.grad();
+    }
+  }
+  return {};
+}
+
+bool TorchGradients::is_on_a_device() const {
+  return std::ranges::any_of(groups_, [](const Group& each) {
+    return !each.parameters.empty() && !each.parameters.front().is_cpu();
+  });
+}
+
+bool TorchGradients::are_as_before() const {
+  return averaging_.is_as_before(group(Placement::local).parameters);
 }
 
 std::string TorchGradients::name(Placement placement, std::size_t tensor) const {
@@ -204,10 +149,12 @@ std::vector<std::pair<std::string, double>> TorchGradients::norms() {
 }
 
 void TorchGradients::zero_non_finite(Placement placement) {
+  scanned_ahead_ = {};
   scanner_.zero_non_finite(gradients_of(group(placement).parameters));
 }
 
 void TorchGradients::scale(Placement placement, double factor) {
+  scanned_ahead_ = {};
   scanner_.scale(gradients_of(group(placement).parameters), factor);
 }
 
@@ -216,43 +163,8 @@ void TorchGradients::scale_all(double factor) {
 }
 
 void TorchGradients::average() {
-  average_in_buckets(group(Placement::local).parameters, communicator_, bucket_);
-}
-
-void average_in_buckets(std::span<const at::Tensor> parameters, Communicator& communicator,
-                        at::Tensor& bucket) {
-  if (communicator.size() == 1) return;
-  const at::NoGradGuard no_grad;
-  const std::vector<at::Tensor> gradients = common_gradients(parameters, communicator);
-  for (std::span rest(gradients); !rest.empty();) {
-    std::size_t count = 1;
-    std::int64_t size = rest[0].numel();
-    for (; count < rest.size(); size += rest[count++].numel()) {
-      if (size + rest[count].numel() > bucket_elements ||
-          transfer_type(rest[count]) != transfer_type(rest[0]) ||
-          rest[count].device() != rest[0].device()) {
-        break;
-      }
-    }
-    average_group(rest.first(count), size, communicator, bucket);
-    rest = rest.subspan(count);
-  }
-}
-
-void broadcast_values(std::span<const at::Tensor> tensors, Communicator& communicator) {
-  if (communicator.size() == 1) return;
-  const at::NoGradGuard no_grad;
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.layout() != at::kStrided || tensor.numel() == 0) continue;
-    const at::Tensor on_host = tensor.detach().cpu().contiguous();
-    const std::string_view own(static_cast<const char*>(on_host.const_data_ptr()),
-                               on_host.nbytes());
-    const std::string bytes =
-        communicator.broadcast(std::string(communicator.rank() == 0 ? own : ""));
-    if (bytes == own) continue;
-    std::memcpy(on_host.mutable_data_ptr(), bytes.data(), own.size());
-    tensor.copy_(on_host);
-  }
+  scanned_ahead_ = {};
+  averaging_.average(group(Placement::local).parameters, are_all_as_before_());
 }
 
 }  // namespace spikeguard

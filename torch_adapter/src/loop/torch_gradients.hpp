@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "gradients/tensor_scanner.hpp"
+#include "loop/averaging.hpp"
 #include "spikeguard/torch_guard.hpp"
 
 namespace spikeguard {
@@ -25,16 +26,24 @@ std::unordered_set<const void*> optimized_parameters(const Optimizers& optimizer
 /// The gradients of the optimizers' parameters, as the engine sees them.
 class TorchGradients final : public Gradients {
  public:
+  /// `are_all_as_before` says whether all ranks have claimed `are_as_before` in the last check.
   TorchGradients(const torch::nn::Module& model, Optimizers optimizers, Communicator& communicator,
-                 std::function<Placement(const std::string&)> placement);
+                 std::function<Placement(const std::string&)> placement,
+                 std::function<bool()> are_all_as_before);
 
   /// Takes in parameters that were added to an optimizer since the last call.
   void refresh();
   Placement placement_of(const std::string& name) const;
-  /// Returns the values of `scalars`. With `scan_too`, the first scan that the guard will ask for
-  /// is made now, so that both share one wait for the device.
+  /// Returns the values of `scalars`. With `scan_too`, the scans that the guard will ask for
+  /// are made now, so that all share one wait for the device.
   std::span<const double> fetch(std::span<const at::Tensor> scalars, bool scan_too);
   void scale_all(double factor);
+  /// Undefined if no parameter has one.
+  at::Tensor any_gradient() const;
+  bool is_on_a_device() const;
+  /// Whether the same parameters have gradients as at the last `average`.
+  bool are_as_before() const;
+  const TensorScanner& scanner() const { return scanner_; }
 
   bool has(Placement placement) const override;
   ScanResult scan(Placement placement) override;
@@ -56,25 +65,16 @@ class TorchGradients final : public Gradients {
 
   const torch::nn::Module& model_;
   Optimizers optimizers_;
-  Communicator& communicator_;
   std::function<Placement(const std::string&)> placement_;
   std::array<Group, 3> groups_;
   std::optional<std::size_t> listed_;
   TensorScanner scanner_;
-  std::optional<std::pair<Placement, ScanResult>> scanned_ahead_;
-  at::Tensor bucket_;
+  std::array<std::optional<ScanResult>, 3> scanned_ahead_;
+  Averaging averaging_;
+  std::function<bool()> are_all_as_before_;
 };
 
 /// Undefined where a parameter has none.
 std::vector<at::Tensor> gradients_of(std::span<const at::Tensor> parameters);
-
-/// Collective. Replaces each parameter's gradient by its mean over the ranks. Which transfers are
-/// made depends only on the parameters, so ranks may differ in which gradients they have.
-/// `bucket` is working memory that the caller may keep between calls.
-void average_in_buckets(std::span<const at::Tensor> parameters, Communicator& communicator,
-                        at::Tensor& bucket);
-
-/// Collective. Gives every rank the values that rank 0 has.
-void broadcast_values(std::span<const at::Tensor> tensors, Communicator& communicator);
 
 }  // namespace spikeguard

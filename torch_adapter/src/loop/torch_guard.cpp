@@ -169,8 +169,7 @@ std::optional<RecoverySummary> TorchGuard::recovery() const { return impl_->run.
 Guard& TorchGuard::engine() { return impl_->engine; }
 
 void average_gradients(const std::vector<at::Tensor>& parameters, Communicator& communicator) {
-  at::Tensor bucket;
-  average_in_buckets(without_repeats(parameters), communicator, bucket);
+  Averaging(communicator).average(without_repeats(parameters));
 }
 
 double clip_gradients(const std::vector<at::Tensor>& parameters, double max_norm) {

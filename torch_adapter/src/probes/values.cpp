@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include <ATen/core/ivalue.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/linalg_vector_norm.h>
 
 namespace spikeguard::probes {
@@ -22,6 +23,15 @@ at::Tensor floating_values(const at::Tensor& tensor) {
 
 at::Tensor row_norms(const at::Tensor& values) {
   const auto type = values.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  // Only CUDA's kernel widens as it reads, so elsewhere a large tensor goes in parts.
+  constexpr std::int64_t most_widened = 1 << 18;
+  const auto leading = values.sizes().slice(0, std::max<std::int64_t>(values.dim() - 1, 0));
+  const auto longest = std::ranges::max_element(leading);
+  if (type != values.scalar_type() && !values.is_cuda() && values.numel() > most_widened &&
+      longest != leading.end() && *longest > 1) {
+    const auto halves = values.chunk(2, longest - leading.begin());
+    return at::cat({row_norms(halves[0]), row_norms(halves[1])}, longest - leading.begin());
+  }
   return at::linalg_vector_norm(values, 2, at::IntArrayRef{-1}, false, type);
 }
 

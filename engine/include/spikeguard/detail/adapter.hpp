@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <exception>
 #include <filesystem>
@@ -13,6 +12,7 @@
 #include <vector>
 
 #include "spikeguard/checkpoint_store.hpp"
+#include "spikeguard/detail/tally.hpp"
 #include "spikeguard/detail/text.hpp"
 #include "spikeguard/detail/training_state.hpp"
 #include "spikeguard/detail/trials.hpp"
@@ -65,6 +65,10 @@ class Adapter {
   virtual Gradients& gradients() = 0;
   /// Unscales the gradients, and hands over what was observed since the last call.
   virtual std::vector<Observation> take_observations() = 0;
+  /// Whether the work is queued on a device, which idles if the host is slow after a wait.
+  virtual bool is_on_a_device() { return false; }
+  /// Null unless the verdict's all-reduce is best made on that device.
+  virtual Tallier* tallier() { return nullptr; }
   virtual bool scaler_can_back_off() = 0;
   /// After a batch that was applied or that overflowed.
   virtual void update_scaler(bool /*overflow*/) {}
@@ -241,6 +245,11 @@ class GuardedRun {
   /// Averages the local gradients of a further pass within one step, and returns the mean loss.
   double average_pass(double loss, double weight = 1);
 
+  /// Says something to the other ranks in the next check. Local.
+  void claim(Claim claim, bool holds);
+  /// Whether all ranks said so in the last check. It is true only once. Local.
+  bool take_claim(Claim claim);
+
   /// Adds a column to the next row. Local.
   void log(std::string name, double value);
   /// Puts the rows on disk, before a checkpoint that is not the guard's. Local.
@@ -282,14 +291,14 @@ std::string read_evidence(const std::filesystem::path& directory, std::int64_t b
 
 /// Whether the guard may change anything, and does not only watch.
 inline bool may_intervene(const GuardOptions& options) { return options.enabled && !options.watch; }
+/// Whether a check reads the gradients at all.
+inline bool reads_gradients(const GuardOptions& options, bool has_scaler) {
+  return options.enabled || has_scaler || options.max_grad_norm;
+}
 /// Whether any signal or policy names `rollback`.
 bool asks_for_rollback(const GuardOptions& options);
 /// The first event with the verdict's action. There must be one.
 const Event& deciding_event(const Verdict& verdict);
-/// What to multiply gradients by to clip them to `max_norm`; the formula is PyTorch's.
-inline double clip_factor(double norm, double max_norm) {
-  return std::min(1.0, max_norm / (norm + 1e-6));
-}
 
 /// Collective. Runs `work` on every rank. If it throws on any, the first such error is thrown on
 /// all: as InputError if it was one, else as Error.

@@ -3,10 +3,13 @@
 
 namespace spikeguard::scanning {
 
-bool CudaScan::available() { return false; }
+const std::string& CudaScan::obstacle() {
+  static const std::string found = "spikeguard was built without SPIKEGUARD_CUDA";
+  return found;
+}
 
 std::unique_ptr<CudaScan> CudaScan::create() {
-  throw InputError("cannot scan CUDA memory: spikeguard was built without SPIKEGUARD_CUDA");
+  throw InputError("cannot scan CUDA memory: " + obstacle());
 }
 
 }  // namespace spikeguard::scanning

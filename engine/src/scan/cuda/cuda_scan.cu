@@ -1,6 +1,6 @@
 #include <algorithm>
-#include <array>
-#include <bit>
+#include <cmath>
+#include <functional>
 #include <span>
 #include <string>
 #include <type_traits>
@@ -8,8 +8,7 @@
 #include <vector>
 
 #include "scan/backends.hpp"
-#include "scan/cuda/kernels.cuh"
-#include "scan/cuda/runtime.hpp"
+#include "scan/cuda/workspace.cuh"
 
 namespace spikeguard::scanning {
 namespace {
@@ -35,88 +34,16 @@ std::string find_obstacle() {
   return devices > 0 ? "" : "there is no device";
 }
 
-const std::string& obstacle() {
-  static const std::string found = find_obstacle();
-  return found;
-}
-
-/// The memory that the kernels use on one device, which must be current during every call.
-///
-/// Zeroing and scaling return before their kernel has read its table. So tables take turns in a
-/// ring, and each has an event that says when the last work that needs it has ended.
-class Workspace {
- public:
-  /// Room for this many rows and chunks, and for some more.
-  Workspace(std::size_t rows, std::size_t chunks)
-      : most_rows_(std::bit_ceil(rows + spare)),
-        most_chunks_(std::bit_ceil(chunks + spare)),
-        host_tables_(pinned_array<TableRow>(ring * most_rows_)),
-        device_tables_(device_array<TableRow>(ring * most_rows_)),
-        chunk_sums_(device_array<SquareSum>(most_chunks_)),
-        device_results_(device_array<SquareSum>(most_rows_)),
-        host_results_(pinned_array<SquareSum>(most_rows_)) {
-    for (CudaEvent& event : ended_) event = make_cuda_event();
-  }
-  Workspace(const Workspace&) = delete;
-  Workspace& operator=(const Workspace&) = delete;
-  ~Workspace() {
-    for (const CudaEvent& event : ended_) cudaEventSynchronize(event.get());
-  }
-
-  std::size_t most_rows() const { return most_rows_; }
-  std::size_t most_chunks() const { return most_chunks_; }
-  SquareSum* chunk_sums() const { return chunk_sums_.get(); }
-  SquareSum* device_results() const { return device_results_.get(); }
-  SquareSum* host_results() const { return host_results_.get(); }
-
-  /// The table as work on `stream` will find it. It is sent only if it is not there already.
-  const TableRow* upload(std::span<const TableRow> table, cudaStream_t stream) {
-    const bool is_there = stream == stream_ && table.size() <= rows_ &&
-                          std::equal(table.begin(), table.end(), host_table());
-    if (!is_there) {
-      rows_ = 0;
-      turn_ = (turn_ + 1) % ring;
-      wait();  // Ended long ago, unless the ring has gone round with no scan.
-      std::copy(table.begin(), table.end(), host_table());
-      check_cuda(cudaMemcpyAsync(device_table(), host_table(), table.size_bytes(),
-                                 cudaMemcpyHostToDevice, stream),
-                 "send the list of tensors");
-      stream_ = stream;
-      rows_ = table.size();
-    }
-    return device_table();
-  }
-
-  /// Marks the end of the work that uses the last table...
-  void mark_end() { check_cuda(cudaEventRecord(ended_[turn_].get(), stream_), "record an event"); }
-  /// ...and waits for it.
-  void wait() { check_cuda(cudaEventSynchronize(ended_[turn_].get()), "finish its queued work"); }
-
- private:
-  static constexpr std::size_t ring = 8;
-  static constexpr std::size_t spare = 256;
-
-  TableRow* host_table() const { return host_tables_.get() + turn_ * most_rows_; }
-  TableRow* device_table() const { return device_tables_.get() + turn_ * most_rows_; }
-
-  std::size_t most_rows_;
-  std::size_t most_chunks_;
-  PinnedArray<TableRow> host_tables_;
-  DeviceArray<TableRow> device_tables_;
-  DeviceArray<SquareSum> chunk_sums_;
-  DeviceArray<SquareSum> device_results_;
-  PinnedArray<SquareSum> host_results_;
-  std::array<CudaEvent, ring> ended_;
-  // The last table.
-  std::size_t turn_ = 0;
-  std::size_t rows_ = 0;
-  cudaStream_t stream_ = nullptr;
-};
-
 // What one call does on one stream of one device. A call seldom needs more than one.
 class StreamJob {
  public:
   explicit StreamJob(int device) : device_(device) {}
+  StreamJob(StreamJob&&) = default;
+  ~StreamJob() {
+    // Freeing memory on a thread with no context would make one on device 0.
+    const DeviceScope scope(device_, std::nothrow);
+    workspace_.reset();
+  }
 
   bool takes(const TensorView& view) const {
     return *view.cuda_device == device_ && (table_.empty() || view.stream == stream_);
@@ -125,103 +52,153 @@ class StreamJob {
 
   void clear() {
     table_.clear();
-    indices_.clear();
-    tensors_ = 0;
-    chunks_ = 0;
+    places_.clear();
+    tensors_ = chunks_ = values_ = 0;
   }
 
-  // All tensors come before the first scalar.
-  void add(const TensorView& view, std::size_t index, bool is_scalar) {
+  // All tensors come before the first view that is fetched. `place` is where `finish_scan` stores
+  // its result.
+  void add(const TensorView& view, std::size_t index, std::size_t place, bool is_fetched) {
     const std::size_t element = element_bytes(view.type);
     if (reinterpret_cast<std::uintptr_t>(view.data) % element != 0) {
-      throw InputError((is_scalar ? "scalar " : "tensor ") + std::to_string(index) +
+      throw InputError((is_fetched ? "scalar " : "tensor ") + std::to_string(index) +
                        " is in CUDA memory, so its address must be a multiple of " +
                        std::to_string(element));
     }
     stream_ = static_cast<cudaStream_t>(view.stream);
-    table_.push_back({static_cast<char*>(view.data), view.size * element, chunks_, view.type});
-    indices_.push_back(index);
-    if (is_scalar) return;
-    ++tensors_;
-    chunks_ += table_.back().chunks();
+    table_.push_back({static_cast<char*>(view.data), view.size * element,
+                      is_fetched ? values_ : chunks_, view.type});
+    places_.push_back(place);
+    if (is_fetched) {
+      values_ += static_cast<unsigned>(view.size);
+    } else {
+      ++tensors_;
+      chunks_ += table_.back().chunks();
+    }
   }
 
   void start_scan() {
     const DeviceScope scope(device_);
     const TableRow* table = upload();
-    Workspace& memory = *workspace_;
-    if (chunks_ > 0) launch(sum_chunks, chunks_, table, tensors_, memory.chunk_sums());
-    launch(sum_rows, static_cast<unsigned>(table_.size()), table, tensors_, memory.chunk_sums(),
-           memory.device_results());
-    check_cuda(cudaMemcpyAsync(memory.host_results(), memory.device_results(),
-                               table_.size() * sizeof(SquareSum), cudaMemcpyDeviceToHost, stream_),
-               "fetch the results of the scan");
-    memory.mark_end();
+    const Results results = workspace_->on_device(tensors_);
+    is_sent_ = false;
+    if (chunks_ > 0) {
+      launch(sum_chunks, chunks_, block_threads, table, tensors_, workspace_->chunk_sums());
+    }
+    launch(sum_rows, static_cast<unsigned>(table_.size()), block_threads, table, tensors_,
+           workspace_->chunk_sums(), results.sums(), results.values());
+    workspace_->mark_end();
     scanning_ = true;
   }
 
-  void finish_scan(std::span<SquareSum> sums, std::span<double> scalars) {
+  void add_up(const TallyPlan& plan, std::span<const detail::Term> terms, double* sums) {
     const DeviceScope scope(device_);
+    const Results results = workspace_->on_device(tensors_);
+    launch(add_up_on_device, 1, 1, plan, workspace_->upload(terms), results.sums(),
+           results.values(), sums);
+    workspace_->mark_end();
+  }
+
+  void judge(const detail::Forecast& forecast, const double* sums, float* is_held) {
+    const DeviceScope scope(device_);
+    detail::Tally* tally = workspace_->on_device(tensors_).tally();
+    launch(judge_on_device, 1, 1, forecast, sums, tally, is_held);
+    send();
+    if (chunks_ > 0 && forecast.may_pass && std::isfinite(forecast.max_norm)) {
+      launch(clip_chunks, chunks_, block_threads, workspace_->upload(table_, stream_), tensors_,
+             tally);
+    }
+    workspace_->mark_end();
+  }
+
+  void send() {
+    if (is_sent_) return;
+    const DeviceScope scope(device_);
+    workspace_->send_results(Results::bytes(tensors_, values_));
+    is_sent_ = true;
+  }
+
+  void finish_scan(std::span<SquareSum> sums, std::span<double> values) {
+    const DeviceScope scope(device_);
+    workspace_->await_results();
     scanning_ = false;
-    workspace_->wait();
-    const SquareSum* results = workspace_->host_results();
-    for (std::size_t row = 0; row < table_.size(); ++row) {
-      if (row < tensors_) {
-        sums[indices_[row]] = results[row];
-      } else {
-        scalars[indices_[row]] = results[row].medium;
-      }
+    const Results results = workspace_->on_host(tensors_);
+    for (std::size_t row = 0; row < tensors_; ++row) sums[places_[row]] = results.sums()[row];
+    for (std::size_t row = tensors_; row < table_.size(); ++row) {
+      const TableRow& fetched = table_[row];
+      std::copy_n(results.values() + fetched.first_chunk,
+                  fetched.bytes / element_bytes(fetched.type), &values[places_[row]]);
     }
   }
+
+  detail::Tally tally() const { return *workspace_->on_host(tensors_).tally(); }
 
   template <class... Rest>
   void change(void (*kernel)(const TableRow*, unsigned, Rest...), Rest... rest) {
     const DeviceScope scope(device_);
-    launch(kernel, chunks_, upload(), tensors_, rest...);
+    launch(kernel, chunks_, block_threads, upload(), tensors_, rest...);
     workspace_->mark_end();
   }
 
  private:
   const TableRow* upload() {
+    refuse_capture(stream_);
     // An exception left a scan behind. On another stream, it could overwrite the next results.
-    if (std::exchange(scanning_, false)) workspace_->wait();
-
-    const std::size_t rows = workspace_ ? workspace_->most_rows() : 0;
-    const std::size_t chunks = workspace_ ? workspace_->most_chunks() : 0;
-    if (table_.size() > rows || chunks_ > chunks) {
-      workspace_ = std::make_unique<Workspace>(std::max(table_.size(), rows / 2),
-                                               std::max<std::size_t>(chunks_, chunks / 2));
+    if (std::exchange(scanning_, false)) {
+      workspace_->wait();
+      workspace_->await_results();
+    }
+    const Room room = workspace_ ? workspace_->room() : Room();
+    if (table_.size() > room.rows || chunks_ > room.chunks || values_ > room.values) {
+      workspace_ = std::make_unique<Workspace>(Room{
+          std::max(table_.size(), room.rows / 2), std::max<std::size_t>(chunks_, room.chunks / 2),
+          std::max<std::size_t>(values_, room.values / 2)});
     }
     return workspace_->upload(table_, stream_);
   }
 
   template <class... Parameters>
-  void launch(void (*kernel)(Parameters...), unsigned blocks,
+  void launch(void (*kernel)(Parameters...), unsigned blocks, unsigned threads,
               std::type_identity_t<Parameters>... arguments) {
     void* addresses[] = {static_cast<void*>(&arguments)...};
-    check_cuda(cudaLaunchKernel(kernel, dim3(blocks), dim3(block_threads), addresses, 0, stream_),
+    check_cuda(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), addresses, 0, stream_),
                "launch a kernel");
   }
 
   int device_;
   cudaStream_t stream_ = nullptr;
   std::vector<TableRow> table_;
-  std::vector<std::size_t> indices_;
+  std::vector<std::size_t> places_;
   unsigned tensors_ = 0;
   unsigned chunks_ = 0;
+  unsigned values_ = 0;
   bool scanning_ = false;
+  bool is_sent_ = false;
   std::unique_ptr<Workspace> workspace_;
 };
 
 class KernelScan final : public CudaScan {
  public:
-  void start(Selection tensors, Selection scalars) override {
-    plan(tensors, scalars);
+  void start(Selection tensors, Selection fetched) override {
+    plan(tensors, fetched);
     for_each_job([](StreamJob& job) { job.start_scan(); });
   }
 
-  void finish(std::span<SquareSum> sums, std::span<double> scalars) override {
-    for_each_job([&](StreamJob& job) { job.finish_scan(sums, scalars); });
+  void add_up(const TallyPlan& plan, std::span<const detail::Term> terms, double* sums) override {
+    for_each_job([&](StreamJob& job) { job.add_up(plan, terms, sums); });
+  }
+
+  void judge(const detail::Forecast& forecast, const double* sums, float* is_held) override {
+    for_each_job([&](StreamJob& job) { job.judge(forecast, sums, is_held); });
+  }
+
+  void finish(std::span<SquareSum> sums, std::span<double> values) override {
+    for_each_job([](StreamJob& job) { job.send(); });
+    for_each_job([&](StreamJob& job) { job.finish_scan(sums, values); });
+  }
+
+  detail::Tally tally() const override {
+    return std::find_if_not(jobs_.begin(), jobs_.end(), std::mem_fn(&StreamJob::empty))->tally();
   }
 
   void zero_non_finite(Selection tensors) override {
@@ -235,18 +212,24 @@ class KernelScan final : public CudaScan {
   }
 
  private:
-  void plan(Selection tensors, Selection scalars) {
+  void plan(Selection tensors, Selection fetched) {
     for (StreamJob& job : jobs_) job.clear();
-    for (const std::size_t i : tensors.indices) assign(tensors.views[i], i, false);
-    for (const std::size_t i : scalars.indices) assign(scalars.views[i], i, true);
+    for (const std::size_t i : tensors.indices) {
+      job_for(tensors.views[i]).add(tensors.views[i], i, i, false);
+    }
+    std::size_t counted = 0;
+    std::size_t place = 0;
+    for (const std::size_t i : fetched.indices) {
+      for (; counted < i; ++counted) place += fetched.views[counted].size;
+      job_for(fetched.views[i]).add(fetched.views[i], i, place, true);
+    }
   }
 
   // A device's jobs fill up in order, so the first that takes a view is its stream's, or is free.
-  void assign(const TensorView& view, std::size_t index, bool is_scalar) {
+  StreamJob& job_for(const TensorView& view) {
     const auto found = std::find_if(jobs_.begin(), jobs_.end(),
                                     [&](const StreamJob& job) { return job.takes(view); });
-    StreamJob& job = found != jobs_.end() ? *found : jobs_.emplace_back(*view.cuda_device);
-    job.add(view, index, is_scalar);
+    return found != jobs_.end() ? *found : jobs_.emplace_back(*view.cuda_device);
   }
 
   template <class Visitor>
@@ -261,7 +244,10 @@ class KernelScan final : public CudaScan {
 
 }  // namespace
 
-bool CudaScan::available() { return obstacle().empty(); }
+const std::string& CudaScan::obstacle() {
+  static const std::string found = find_obstacle();
+  return found;
+}
 
 std::unique_ptr<CudaScan> CudaScan::create() {
   if (!available()) throw InputError("cannot scan CUDA memory: " + obstacle());

@@ -22,7 +22,7 @@ constexpr unsigned pack_bytes = sizeof(uint4);
 struct TableRow {
   char* data;
   std::size_t bytes;
-  /// How many chunks the rows above have.
+  /// How many chunks the rows above have. For a row that is fetched, how many values.
   unsigned first_chunk;
   ScalarType type;
 
@@ -190,24 +190,38 @@ __global__ void __launch_bounds__(block_threads)
   store_block_sum(share, chunk_sums + blockIdx.x);
 }
 
-// One block for each row. The rows after the tensors are scalars, which travel in `medium`.
+// One block for each row. The rows after the tensors are fetched.
 __global__ void __launch_bounds__(block_threads)
     sum_rows(const TableRow* table, unsigned tensors, const SquareSum* chunk_sums,
-             SquareSum* results) {
+             SquareSum* results, double* values) {
   const TableRow row = table[blockIdx.x];
-  SquareSum share{};
   if (blockIdx.x < tensors) {
+    SquareSum share{};
     for (unsigned i = threadIdx.x; i < row.chunks(); i += block_threads) {
       share += chunk_sums[row.first_chunk + i];
     }
     store_block_sum(share, results + blockIdx.x);
-  } else if (threadIdx.x == 0) {
-    share.medium = with_format(row.type, [&](auto format) -> double {
-      using Format = decltype(format);
-      return Format::decode(*reinterpret_cast<const typename Format::Bits*>(row.data));
-    });
-    results[blockIdx.x] = share;
+    return;
   }
+  with_format(row.type, [&](auto format) {
+    using Format = decltype(format);
+    const auto* elements = reinterpret_cast<const typename Format::Bits*>(row.data);
+    for (std::size_t i = threadIdx.x; i < row.bytes / sizeof *elements; i += block_threads) {
+      values[row.first_chunk + i] = Format::decode(elements[i]);
+    }
+  });
+}
+
+// These two take one thread, since their sums must have the host's order.
+__global__ void add_up_on_device(const TallyPlan plan, const detail::Term* terms,
+                                 const SquareSum* tensors, const double* values, double* sums) {
+  add_up_tally(plan, terms, tensors, values, sums);
+}
+
+__global__ void judge_on_device(const detail::Forecast forecast, const double* sums,
+                                detail::Tally* tally, float* is_held) {
+  judge_tally(forecast, sums, *tally);
+  *is_held = tally->has_passed ? 0 : 1;
 }
 
 __global__ void __launch_bounds__(block_threads)
@@ -220,8 +234,7 @@ __global__ void __launch_bounds__(block_threads)
   });
 }
 
-__global__ void __launch_bounds__(block_threads)
-    scale_chunks(const TableRow* table, unsigned tensors, double factor) {
+__device__ void scale_chunk(const TableRow* table, unsigned tensors, double factor) {
   const Chunk chunk = find_chunk(table, tensors, blockIdx.x);
   with_format(chunk.type, [&](auto format) {
     using Format = decltype(format);
@@ -233,6 +246,16 @@ __global__ void __launch_bounds__(block_threads)
       change_share<Format>(chunk, [factor](Bits bits) { return scaled<Format>(bits, factor); });
     }
   });
+}
+
+__global__ void __launch_bounds__(block_threads)
+    scale_chunks(const TableRow* table, unsigned tensors, double factor) {
+  scale_chunk(table, tensors, factor);
+}
+
+__global__ void __launch_bounds__(block_threads)
+    clip_chunks(const TableRow* table, unsigned tensors, const detail::Tally* tally) {
+  if (tally->clip_factor != 1) scale_chunk(table, tensors, tally->clip_factor);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <new>
 #include <string>
 #include <type_traits>
 
@@ -20,22 +21,56 @@ inline void check_cuda(cudaError_t status, const char* task) {
   throw Error(std::string("CUDA could not ") + task + ": " + cudaGetErrorString(status));
 }
 
-/// Makes a device the current one while it lives.
+/// Kernels that were captured would run only at a replay, and no result could come back.
+inline void refuse_capture(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  const cudaError_t error = cudaStreamIsCapturing(stream, &status);
+  if (error != cudaErrorStreamCaptureImplicit) check_cuda(error, "ask a stream about capture");
+  if (error == cudaSuccess && status == cudaStreamCaptureStatusNone) return;
+  cudaGetLastError();
+  throw InputError(
+      "the guard was called while a CUDA graph is being captured; capture the forward and backward "
+      "pass alone, call the guard after each replay, and set gradients_in_place");
+}
+
+/// A function of the driver, which the runtime has loaded by now.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+#else
+  cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
+#endif
+  return reinterpret_cast<Function*>(function);
+}
+
+/// Makes a device the current one while it lives. It puts back the thread's context and not its
+/// device: a new thread counts as being on device 0, and selecting that would take memory there.
 class DeviceScope {
  public:
-  explicit DeviceScope(int device) : device_(device) {
-    check_cuda(cudaGetDevice(&callers_), "name the current device");
-    if (device_ != callers_) check_cuda(cudaSetDevice(device_), "select a tensor's device");
+  explicit DeviceScope(int device) : DeviceScope(device, std::nothrow) {
+    check_cuda(status_, "select a tensor's device");
+  }
+  DeviceScope(int device, std::nothrow_t /*in_a_destructor*/) {
+    static auto* const get_context = driver_function<int(void**)>("cuCtxGetCurrent");
+    if (get_context == nullptr || get_context(&callers_) != 0) return;
+    int current = -1;
+    if (callers_ != nullptr) cudaGetDevice(&current);
+    has_moved_ = current != device;
+    status_ = has_moved_ ? cudaSetDevice(device) : cudaSuccess;
   }
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
   ~DeviceScope() {
-    if (device_ != callers_) cudaSetDevice(callers_);
+    static auto* const set_context = driver_function<int(void*)>("cuCtxSetCurrent");
+    if (has_moved_) set_context(callers_);
   }
 
  private:
-  int device_;
-  int callers_ = 0;
+  void* callers_ = nullptr;
+  bool has_moved_ = false;
+  cudaError_t status_ = cudaErrorInitializationError;
 };
 
 struct FreeOnDevice {

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from ..._errors import Error, InputError
@@ -49,6 +50,14 @@ class Communicator(ABC):
 
     @abstractmethod
     def sum(self, values: list[float]) -> list[float]: ...
+
+    def sums_on(self, device: torch.device) -> bool:
+        """Whether `sum` is a `sum_tensor` of doubles there, so that the two can meet. Local."""
+        return device.type == "cpu"
+
+    def sum_on_host(self, values: list[float]) -> list[float]:
+        """A sum that makes no rank wait for its device. It meets only itself."""
+        return self.sum(values)
 
     def keep_bytes_on_host(self) -> None:  # noqa: B027
         """From now on, no bytes or objects pass through a GPU."""

@@ -121,6 +121,20 @@ class TorchCommunicator(Communicator):
         self.sum_tensor(tensor)
         return tensor.tolist()
 
+    def sums_on(self, device: torch.device) -> bool:
+        if self._device.index is None and self._device.type == device.type == "cuda":
+            return device.index == torch.cuda.current_device()
+        return device == self._device
+
+    def sum_on_host(self, values: list[float]) -> list[float]:
+        self.keep_bytes_on_host()
+        if self._byte_channel is None:
+            return self.sum(values)
+        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+        self._byte_channel.begin("sum")
+        self._byte_channel.sum_tensor(tensor)
+        return tensor.tolist()
+
     def _channel_for(self, tensor: Tensor) -> GlooChannel | None:
         is_for_gloo = tensor.is_cpu or self._backends.get(tensor.device.type) == "gloo"
         return self._channel if is_for_gloo else None

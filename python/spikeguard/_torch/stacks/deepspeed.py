@@ -9,10 +9,11 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._errors import InputError
-from ..._scan import ScanResult, TensorList
+from ..._scan import GroupScan, ScanResult, TensorList
 from ..communicators import Communicator
 from ..gradients import Gradients, Placement
 from ..modules import named_parameters
@@ -45,6 +46,8 @@ class DeepSpeedStack(Stack):
             self._zero.weights_in_groups,
         )
         self.why_not_check = "DeepSpeed's step belongs to the guard"
+        # Its gradients stay multiplied by the loss scale, which a tally does not know.
+        self.can_be_tallied = False
         self._accelerate = getattr(optimizers[0], "gradient_state", None)
         self._engine_step = engine.step
         self._is_step_held = self._has_stepped = False
@@ -155,7 +158,10 @@ class _LossScale:
     def unscale(self) -> None:
         pass
 
-    def can_back_off(self) -> bool:
+    def settings(self) -> list[Tensor]:
+        return []
+
+    def can_back_off(self, read: Callable[[Tensor], float]) -> bool:
         own: Any = self._own
         return bool(getattr(own, "dynamic", False) and own.cur_scale > own.min_scale)
 
@@ -173,7 +179,7 @@ class _ZeroGradients(Gradients):
         self._owners: list[str] = []
         self._shards: list[Tensor] = []
         self._result: ScanResult | None = None
-        self.are_absent = False
+        self.are_absent, self.group_scan = False, GroupScan()
 
     def parameters(self, placement: Placement) -> list[Tensor]:
         return []
@@ -187,15 +193,26 @@ class _ZeroGradients(Gradients):
     def exist(self) -> bool:
         return any(True for _ in self._zero.shards())
 
-    def begin_check(self, scalars: Sequence[Tensor]) -> list[float]:
+    def any_gradient(self) -> None:
+        """None is a parameter's own."""
+
+    def device(self) -> torch.device:
+        return next(iter(self._weights.tensors.values())).device
+
+    def begin_check(self, fetched: list[Tensor], reads_gradients: bool) -> None:
         found = list(self._zero.shards())
         self._owners = [self._names.get(id(owner), "a partition of ZeRO") for owner, _ in found]
         self._shards = [shard for _, shard in found]
-        self._result, values = TensorList(self._shards).scan_with(scalars)
+        self.group_scan.start(TensorList(self._shards), [(len(found), 0, 1)], fetched)
+
+    def end_check(self) -> list[float]:
+        values = self.group_scan.finish()
+        self._result = self.group_scan.result(0)
         return values
 
     def let_go(self) -> None:
         self._shards, self._result = [], None
+        self.group_scan.let_go()
 
     def has(self, placement: Placement) -> bool:
         return placement == "sharded"

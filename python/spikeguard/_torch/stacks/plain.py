@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from ..communicators import Communicator
 from ..gradients import Gradients, Placement
@@ -29,6 +30,7 @@ class Stack:
         self.weights: WeightView | None = None
         # Set where the caller's own step would not be the one that the verdict allows.
         self.why_not_check = ""
+        self.can_be_tallied, self.keeps_gradients = True, False
         self.needs_closure = any(map(_needs_closure, optimizers))
         self._stepped: Sequence[Any] = optimizers
 
@@ -64,9 +66,26 @@ class Stack:
             else:
                 stepped.step()
 
+    def can_hold_step(self, own_hooks: Collection[object]) -> bool:
+        """Whether `step_unless` gives the bits of `step`, and leaves no trace if it is held."""
+        return type(self) is Stack and all(
+            _can_be_held(each, own_hooks) for each in self.optimizers
+        )
+
+    def step_unless(self, is_held: Tensor) -> None:
+        """The device reads `is_held`, and the host does not wait for it."""
+        for optimizer in self.optimizers:
+            vars(optimizer)["found_inf"] = is_held
+            try:
+                optimizer.step()
+            finally:
+                del vars(optimizer)["found_inf"]
+
     def clear_gradients(self) -> None:
         for optimizer in self.optimizers:
-            optimizer.zero_grad()
+            optimizer.zero_grad(
+                set_to_none=False
+            ) if self.keeps_gradients else optimizer.zero_grad()
         if self.scaler is not None:
             self.scaler.forget_batch()
 
@@ -75,6 +94,31 @@ class Stack:
 
     def end_without_step(self, is_overflow: bool) -> None:
         """A batch that was run is not applied."""
+
+
+def _can_be_held(optimizer: Optimizer, own_hooks: Collection[object]) -> bool:
+    groups = optimizer.param_groups
+    if type(optimizer) not in (Adam, AdamW, SGD) or not all(each.get("fused") for each in groups):
+        return False
+    # A hook or a wrapper would be called for a batch that is then refused.
+    module = sys.modules[Optimizer.__module__]
+    hooks = (
+        *optimizer._optimizer_step_pre_hooks.values(),
+        *optimizer._optimizer_step_post_hooks.values(),
+        *module._global_optimizer_pre_hooks.values(),
+        *module._global_optimizer_post_hooks.values(),
+    )
+    step = vars(optimizer).get("step")
+    is_wrapped = step is not None and not hasattr(step, "_wrapped_by_lr_sched")
+    if is_wrapped or any(each not in own_hooks for each in hooks):
+        return False
+    # A parameter's first step makes its state, held or not.
+    return all(
+        each.grad is None or optimizer.state.get(each)
+        for group in groups
+        if group.get("momentum") != 0
+        for each in group["params"]
+    )
 
 
 def _needs_closure(optimizer: object) -> bool:

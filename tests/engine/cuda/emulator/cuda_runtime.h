@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -29,10 +30,18 @@ struct dim3 {
 };
 inline dim3 threadIdx, blockIdx;
 
-enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorInvalidDevice, cudaErrorUnknown };
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInvalidValue,
+  cudaErrorInvalidDevice,
+  cudaErrorUnknown,
+  cudaErrorInitializationError,
+  cudaErrorStreamCaptureImplicit,
+};
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum cudaDeviceAttr { cudaDevAttrComputeCapabilityMajor };
-enum { cudaStreamNonBlocking = 1, cudaEventDisableTiming };
+enum { cudaEnableDefault, cudaStreamNonBlocking, cudaEventDisableTiming };
 using cudaStream_t = struct EmulatedStream*;
 using cudaEvent_t = struct EmulatedEvent*;
 
@@ -43,6 +52,8 @@ cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version,
+                                             unsigned flags);
 cudaError_t cudaMalloc(void** memory, std::size_t bytes);
 cudaError_t cudaMallocHost(void** memory, std::size_t bytes);
 cudaError_t cudaFree(void* memory);
@@ -51,6 +62,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
                             cudaStream_t stream);
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
@@ -70,6 +82,9 @@ struct Traffic {
 inline Traffic traffic;
 /// The call that fails after this many more have passed; none if negative.
 inline int calls_until_failure = -1;
+inline bool is_capturing = false;
+/// The devices that any thread has selected, or used without selecting one.
+inline std::set<int> devices_with_a_context;
 
 cudaError_t launch(std::function<void()> thread, dim3 grid, dim3 block, cudaStream_t stream);
 std::uint64_t shuffle_down(std::uint64_t bits, unsigned distance);

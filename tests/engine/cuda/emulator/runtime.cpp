@@ -41,7 +41,26 @@ struct Allocation {
   int place = pageable;
 };
 
-int current_device = 0;
+// A context is the address of its device's number. A thread with none counts as on device 0.
+std::array contexts{0, 1};
+thread_local int* context = nullptr;
+
+int current_device() {
+  if (context == nullptr) context = contexts.data();
+  emulator::devices_with_a_context.insert(*context);
+  return *context;
+}
+
+int get_context(void** found) {
+  *found = context;
+  return 0;
+}
+
+int set_context(void* given) {
+  context = static_cast<int*>(given);
+  return 0;
+}
+
 std::map<const char*, Allocation> allocations;
 // For each shuffle of a kernel, what each lane of the running warp gave to it.
 std::vector<std::array<std::uint64_t, warp_size>> shuffles;
@@ -59,7 +78,7 @@ bool fails() {
 }
 
 EmulatedStream& resolve(cudaStream_t stream) {
-  return stream ? *stream : streams()[current_device];
+  return stream ? *stream : streams()[current_device()];
 }
 
 int place_of(const void* memory, std::size_t bytes) {
@@ -103,18 +122,26 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*attribute*/, int
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  *device = current_device;
+  *device = context == nullptr ? 0 : *context;
   return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= device_count) return cudaErrorInvalidDevice;
-  current_device = device;
+  context = &contexts[device];
+  current_device();
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function,
+                                             unsigned /*version*/, unsigned /*flags*/) {
+  *function = std::strcmp(name, "cuCtxGetCurrent") == 0 ? reinterpret_cast<void*>(get_context)
+                                                        : reinterpret_cast<void*>(set_context);
   return cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
-  return allocate(memory, bytes, current_device);
+  return allocate(memory, bytes, current_device());
 }
 
 cudaError_t cudaMallocHost(void** memory, std::size_t bytes) {
@@ -123,6 +150,7 @@ cudaError_t cudaMallocHost(void** memory, std::size_t bytes) {
 
 // It does not wait, so the sanitizer sees any queued work that still needs the memory.
 cudaError_t cudaFree(void* memory) {
+  current_device();
   allocations.erase(static_cast<char*>(memory));
   ::operator delete(memory, alignment);
   return cudaSuccess;
@@ -146,7 +174,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
-  *stream = &streams().emplace_back(EmulatedStream{.device = current_device});
+  *stream = &streams().emplace_back(EmulatedStream{.device = current_device()});
   return cudaSuccess;
 }
 
@@ -155,12 +183,17 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return cudaSuccess;
 }
 
+cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* status) {
+  *status = emulator::is_capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
   if (fails()) return cudaErrorUnknown;
   ++emulator::traffic.allocations;
-  *event = new EmulatedEvent{.device = current_device};
+  *event = new EmulatedEvent{.device = current_device()};
   return cudaSuccess;
 }
 
@@ -185,7 +218,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t emulator::launch(std::function<void()> thread, dim3 grid, dim3 block,
                              cudaStream_t stream) {
   if (fails()) return cudaErrorUnknown;
-  if (grid.x == 0 || resolve(stream).device != current_device) return cudaErrorInvalidValue;
+  if (grid.x == 0 || resolve(stream).device != current_device()) return cudaErrorInvalidValue;
   ++traffic.launches;
   resolve(stream).queue.emplace_back([thread = std::move(thread), grid, block] {
     for (blockIdx.x = grid.x; blockIdx.x-- > 0;) {
