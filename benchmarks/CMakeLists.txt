@@ -35,11 +35,6 @@ if(SPIKEGUARD_HAS_TORCH)
   target_include_directories(bench_scan PRIVATE ${PROJECT_SOURCE_DIR}/torch_adapter/src)
   target_link_libraries(bench_scan PRIVATE spikeguard::torch hwy::hwy)
 
-  spikeguard_benchmark(gpu_step gpu/guarded_step.cpp)
-  target_include_directories(bench_gpu_step PRIVATE ${PROJECT_SOURCE_DIR}/torch_adapter/src)
-  target_compile_options(bench_gpu_step PRIVATE -O1)
-  target_link_libraries(bench_gpu_step PRIVATE spikeguard::torch)
-
   spikeguard_benchmark(probes probes.cpp)
   target_compile_options(bench_probes PRIVATE -O1)
   target_link_libraries(bench_probes PRIVATE spikeguard::torch)

@@ -1,6 +1,6 @@
 """What scripts/bench reports: each figure, the program that measures it, and its bar."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from paired import Paired
@@ -61,6 +61,11 @@ FIGURES = {
     "python_vs_lightning": Figure("callback", Kind.SPEEDUP, "Lightning's SpikeDetection", 20),
     "python_vs_lightning_gloo": Figure("callback_gloo", Kind.SPEEDUP, "Lightning's SpikeDetection"),
     "step_overhead": Figure("step", Kind.TIME_RATIO, "an unguarded step", 1.01),
+    "host_time": Figure("host_time", Kind.TIME_RATIO, "clip_grad_norm_", 0.25),
+    "step_vs_clip": Figure("whole_step", Kind.TIME_RATIO, "a step with clip_grad_norm_"),
+    "step_vs_olmo": Figure("whole_step", Kind.TIME_RATIO, "a step under OLMo-core's rule"),
+    "unfused_step": Figure("whole_step", Kind.TIME_RATIO, "an unfused step with clip_grad_norm_"),
+    "young_recover": Figure("whole_step", Kind.TIME_RATIO, "the mean of those steps"),
     "small_vs_foreach_norm": Figure("scan", Kind.SPEEDUP, "_foreach_norm on 10,000 small tensors"),
     "cached_vs_foreach_norm": Figure("scan", Kind.SPEEDUP, "_foreach_norm on a million elements"),
     "cached_vs_read": Figure("scan", Kind.TIME_RATIO, "a plain read of a million elements"),
@@ -76,4 +81,10 @@ FIGURES = {
     "first_save_vs_async_save": Figure("saves", Kind.TIME_RATIO, "a first bare async_save", 1.2),
     "save_memory": Figure("save_memory", Kind.MEMORY_RATIO, "the peak before any save"),
     "folder_memory": Figure("folder_memory", Kind.MEMORY_RATIO, "the peak before any save"),
+}
+
+# scripts/check-gpu measures these.
+GPU_FIGURES = {
+    "gpu_step_vs_clip": replace(FIGURES["step_vs_clip"], bar=1.005),
+    **{f"gpu_{key}": FIGURES[key] for key in ("step_vs_olmo", "unfused_step", "young_recover")},
 }

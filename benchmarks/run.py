@@ -11,10 +11,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from figures import FIGURES
+from figures import FIGURES, GPU_FIGURES
 from paired import Paired
 
 HERE = Path(__file__).parent
+ALL_FIGURES = FIGURES | GPU_FIGURES
 Results = dict[str, dict[str, Paired]]
 
 
@@ -32,6 +33,8 @@ def commands() -> dict[str, list[list[str]]]:
         "callback": [callback],
         "callback_gloo": [[*callback, "--ranks", "2"]],
         "step": [[*two_ranks, built + "step"]],
+        "host_time": [[sys.executable, str(HERE / "host_time.py")]],
+        "whole_step": [[sys.executable, str(HERE / "whole_step.py")]],
         "probes": [[built + "probes"]],
         "detector": [[built + "detector"]],
         "growth": [[built + "growth"]],
@@ -64,15 +67,19 @@ def measure(program: str) -> Results:
         )
         if finished.returncode != 0:
             return {}
-        for line in finished.stdout.splitlines():
-            key, *fields = line.split("\t")
-            if key in FIGURES:
-                results.setdefault(key, {})[fields[0]] = Paired(*map(float, fields[1:]))
+        add_lines(finished.stdout, results)
     return results
 
 
+def add_lines(output: str, results: Results) -> None:
+    for line in output.splitlines():
+        key, *fields = line.split("\t")
+        if key in ALL_FIGURES:
+            results.setdefault(key, {})[fields[0]] = Paired(*map(float, fields[1:]))
+
+
 def worst_value(key: str, cases: dict[str, Paired]) -> float:
-    figure = FIGURES[key]
+    figure = ALL_FIGURES[key]
     return figure.worst([figure.value(result) for result in cases.values()])
 
 
@@ -87,7 +94,7 @@ def print_table(results: Results) -> None:
     print(describe_machine(), "\n")
     print(row.format("", "spikeguard", "peer", "figure", "").rstrip())
     for key, cases in results.items():
-        figure = FIGURES[key]
+        figure = ALL_FIGURES[key]
         worst = worst_value(key, cases)
         notes = "; ".join(filter(None, [figure.verdict(worst), f"peer: {figure.peer}"]))
         print(row.format(key, "", "", figure.kind.value.format(worst), notes))
@@ -101,12 +108,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("keys", nargs="*", metavar="KEY", help="only these: " + ", ".join(FIGURES))
     parser.add_argument("--json", action="store_true", help="print an object of figures by key")
+    parser.add_argument("--show", type=Path, metavar="FILE", help="only show a program's output")
     arguments = parser.parse_args()
+    measured: Results = {}
+    if arguments.show:
+        add_lines(arguments.show.read_text(), measured)
+        print_table(measured)
+        return 0 if measured else 1
     keys = arguments.keys or list(FIGURES)
     if unknown := [key for key in keys if key not in FIGURES]:
         parser.error(f"{unknown[0]!r} is not one of: {', '.join(FIGURES)}")
 
-    measured: Results = {}
     for program in dict.fromkeys(FIGURES[key].program for key in keys):
         measured |= measure(program)
     results = {key: measured[key] for key in keys if key in measured}

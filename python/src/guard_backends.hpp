@@ -140,6 +140,9 @@ class PythonAdapter final : public detail::Adapter {
     return observations;
   }
   bool is_on_a_device() override { return nb::cast<bool>(target_.attr("is_on_a_device")()); }
+  bool has_same_gradients() override {
+    return nb::cast<bool>(target_.attr("has_same_gradients")());
+  }
   detail::Tallier* tallier() override { return tallier_.applies() ? &tallier_ : nullptr; }
   bool scaler_can_back_off() override {
     return nb::cast<bool>(target_.attr("scaler_can_back_off")());

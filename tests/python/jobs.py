@@ -61,10 +61,10 @@ def check_case(launch, name, ranks=2):
         pytest.fail(f"the job ended before this case did:\n{result.stderr[-1500:]}", pytrace=False)
 
 
-def run_cases(*namespaces):
+def run_cases(*namespaces, backend="gloo"):
     """The arguments are a folder for the outcomes, then optionally the names of some cases."""
     folder, chosen = Path(sys.argv[1]), sys.argv[2:]
-    rank, communicator, share = _join_job()
+    rank, communicator, share = _join_job(backend)
     for namespace in namespaces:
         for name, case in list(namespace.items()):
             if not name.startswith("case_") or (chosen and name not in chosen):
@@ -80,7 +80,7 @@ def run_cases(*namespaces):
             share(None)
 
 
-def _join_job():
+def _join_job(backend):
     if "OMPI_COMM_WORLD_SIZE" in os.environ:
         from mpi4py import MPI
 
@@ -92,5 +92,15 @@ def _join_job():
         dist.all_gather_object(values, value)
         return values
 
-    dist.init_process_group("gloo", timeout=timedelta(seconds=200))
+    if backend == "nccl":
+        _take_a_gpu(int(os.environ["RANK"]))
+    dist.init_process_group(backend, timeout=timedelta(seconds=200))
     return dist.get_rank(), None, share
+
+
+def _take_a_gpu(rank):
+    import torch
+
+    # NCCL lets two ranks share a GPU only if it takes them for two hosts. They meet on loopback.
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(rank % torch.cuda.device_count())

@@ -9,6 +9,7 @@ namespace spikeguard::detail {
 void GuardedRun::State::tally(GuardedRun& run) {
   // The device is busy with the pass, so this costs nothing now.
   log.write_put_off();
+  if (communicator.size() > 1) run.claim(Claim::has_same_gradients, adapter.has_same_gradients());
   const NextTally kind = std::exchange(next_tally, NextTally::none);
   Tallier* tallier = kind == NextTally::none ? nullptr : adapter.tallier();
   if (tallier == nullptr) return;

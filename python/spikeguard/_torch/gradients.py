@@ -135,6 +135,10 @@ class Gradients:
     def scale(self, placement: Placement, factor: float) -> None:
         self._to_change(placement).scale(factor)
 
+    def are_as_before(self) -> bool:
+        self._take_in_new_parameters()
+        return self.averaging.as_before(self.parameters("local"))
+
     def average(self) -> None:
         self.let_go()
         self.averaging.average(self.parameters("local"))

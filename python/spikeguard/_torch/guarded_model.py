@@ -278,6 +278,9 @@ class GuardedModel:
     def is_on_a_device(self) -> bool:
         return is_device(self.gradients.device())
 
+    def has_same_gradients(self) -> bool:
+        return self._averages and self.gradients.are_as_before()
+
     def begin_reading(self) -> None:
         """Queues all that `take_observations` waits for."""
         values, gradients = self.values, self.gradients
@@ -291,10 +294,6 @@ class GuardedModel:
         if self.scaler is not None:
             self.scaler.unscale()
         gradients.begin_check(fetched, self._reads_gradients)
-        if self._averages:
-            self.run.claim(
-                "same_gradients", gradients.averaging.as_before(gradients.parameters("local"))
-            )
         self._is_reading = True
 
     def take_observations(self) -> list[tuple[str, float, float]]:

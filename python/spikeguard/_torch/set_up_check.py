@@ -39,18 +39,14 @@ class SetUpCheck:
         self._communicator, self._framework = communicator, framework
         self._hooks = ExitStack()
         self._steps = 0
-        self._awaits_replicas = False
         self._told: set[str] = set()
         self.may_step = False
         for optimizer in optimizers:
             if hasattr(optimizer, "_optimizer_step_pre_hooks"):
                 hook = _weak(self, SetUpCheck._note_step)
                 self._hooks.enter_context(optimizer.register_step_pre_hook(hook))
-        for module in model.modules() if communicator.size > 1 else ():
-            if isinstance(module, DistributedDataParallel):
-                self._awaits_replicas = True
-                hook = _weak(self, SetUpCheck._note_forward)
-                self._hooks.enter_context(module.register_forward_pre_hook(hook))
+        modules = model.modules() if communicator.size > 1 else ()
+        self._replicas = [each for each in modules if isinstance(each, DistributedDataParallel)]
 
     def close(self) -> None:
         self._hooks.close()
@@ -68,22 +64,23 @@ class SetUpCheck:
         """Collective. After a verdict that applies its batch."""
         self.may_step = True
         self._steps += 1
-        if self._steps == _STEPS_TO_WATCH and self._awaits_replicas and gradients.has("replicated"):
+        if self._steps == _STEPS_TO_WATCH and self._is_gone_round() and gradients.has("replicated"):
             self._require_averaging(gradients.scan("replicated").norm)
         if self._steps > _STEPS_TO_WATCH:
             self.close()
 
+    def _is_gone_round(self) -> bool:
+        """DDP marks its first forward pass. A hook would be compiled in, and cause a recompile."""
+        return bool(self._replicas) and not any(each._lazy_init_ran for each in self._replicas)
+
     def _require_averaging(self, norm: float) -> None:
         norms = self._communicator.share(norm)
-        # A direct call of the wrapper's `forward` meets no hook, and is averaged all the same.
+        # Some ways of compiling it leave no such mark, and average all the same.
         if max(norms) > 1.001 * min(norms):
             raise InputError(
                 "the forward pass goes round DistributedDataParallel, so the ranks' gradients are "
                 "not averaged; call the wrapper itself, or give the guard the module inside it"
             )
-
-    def _note_forward(self, *_: object) -> None:
-        self._awaits_replicas = False
 
     def _note_step(self, optimizer: Optimizer, *_: object) -> None:
         groups = optimizer.param_groups

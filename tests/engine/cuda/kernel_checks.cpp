@@ -134,6 +134,58 @@ class Checks {
     }
   }
 
+  // The host runs the same source, so this shows that the device rounds as it does.
+  void a_tally_has_the_hosts_bits() {
+    using namespace detail;
+    for (int round = 0; round < 40; ++round) {
+      Tensors tensors;
+      for (int i = 0; i < 9; ++i) add_random(tensors, scalar_types[i % 4], 1 + random_() % 999, 1);
+      Tensors fetched;
+      for (const std::size_t size : {1, 1, 1, 300}) add_random(fetched, ScalarType::fp32, size, 0);
+      const std::vector<Term> terms{
+          {0, {.place = 0}, {0.3}}, {0, {.place = 1}, {0.7}}, {2, {.place = 2}, {3}}};
+      const Range wide{-1e9, 1e9};
+      scanning::TallyPlan plan{.forecast = {.signals = 3,
+                                            .own = {wide, wide, wide},
+                                            .mean = {wide, round % 4 == 1 ? Range() : wide, wide},
+                                            .sample = round % 4 == 2 ? Range{-1, 1} : wide,
+                                            .max_norm = 0.5,
+                                            .may_pass = true},
+                               .groups = {{{4, Placement::sharded, 3}, {5, Placement::replicated}}},
+                               .group_count = 2,
+                               .terms = terms.size(),
+                               .first_sample = 3,
+                               .values = 303};
+      DeviceTensor sums(TestTensor(ScalarType::fp64, plan.forecast.slots()), stream_);
+      DeviceTensor is_held(TestTensor(ScalarType::fp32, 1, 7), stream_);
+      auto* slots = static_cast<double*>(sums.view().data);
+      scan_->start(Listed(tensors).all(), Listed(fetched).all());
+      scan_->add_up(plan, terms, slots);
+      scan_->judge(plan.forecast, slots, static_cast<float*>(is_held.view().data));
+      std::vector<SquareSum> squares(tensors.size());
+      std::vector<double> values(plan.values);
+      scan_->finish(squares, values);
+
+      SlotValues own{};
+      Tally expected;
+      scanning::add_up_tally(plan, terms.data(), squares.data(), values.data(), own.data());
+      scanning::judge_tally(plan.forecast, own.data(), expected);
+      const Tally found = scan_->tally();
+      const bool passes = round % 4 == 0 || round % 4 == 3;
+      expect(values.back() == fetched.back().original.get(299), "the last sample's loss");
+      expect(std::equal(own.data(), own.data() + plan.forecast.slots(), found.sums.data()), "sums");
+      expect(found.has_passed == passes && found.clip_factor == expected.clip_factor, "a tally");
+      expect(is_held.holds(TestTensor(ScalarType::fp32, 1, passes ? 0 : 1)), "the flag");
+      for (DeviceTensor& tensor : tensors) {
+        const double norm = std::sqrt(static_cast<double>(tensor.original.squares()));
+        const double after = sums_of_one(tensor).norm();
+        expect(passes ? after < 0.9 && std::abs(after / norm / found.clip_factor - 1) < 0.01
+                      : tensor.holds(tensor.original),
+               "clipping of " + describe(tensor));
+      }
+    }
+  }
+
   void many_lists_are_queued_before_any_has_run() {
     const TestStream other;
     std::vector<Tensors> lists(40);
@@ -160,6 +212,15 @@ class Checks {
     scan_->start(Listed(tensors).all(), {});
     scan_->finish(sums, {});
     return sums;
+  }
+
+  SquareSum sums_of_one(DeviceTensor& tensor) {
+    const TensorView view = tensor.view();
+    const std::size_t index = 0;
+    SquareSum sum{};
+    scan_->start({{&view, 1}, {&index, 1}}, {});
+    scan_->finish({&sum, 1}, {});
+    return sum;
   }
 
   void expect(bool holds, const std::string& what) {
@@ -212,6 +273,7 @@ bool run_checks() {
   run("no overflow and no underflow", &Checks::no_overflow_and_no_underflow);
   run("scaling", &Checks::scaling_rounds_to_nearest);
   run("scalars", &Checks::scalars_come_back_as_they_are);
+  run("a tally, and its clipping", &Checks::a_tally_has_the_hosts_bits);
   run("queued work on two streams", &Checks::many_lists_are_queued_before_any_has_run);
   return checks.failures() == 0;
 }

@@ -1,8 +1,11 @@
 // What Scanner asks of the devices, counted by the emulator.
 
+#include <thread>
+
 #include <boost/test/unit_test.hpp>
 
 #include "engine/cuda/device_tensor.hpp"
+#include "spikeguard/detail/step_scan.hpp"
 #include "spikeguard/scan.hpp"
 
 namespace spikeguard {
@@ -55,6 +58,61 @@ BOOST_AUTO_TEST_CASE(a_step_takes_one_copy_back_one_wait_and_no_allocation) {
     BOOST_TEST(traffic.waits == 1);
     BOOST_TEST(traffic.allocations == 0);
   }
+}
+
+BOOST_AUTO_TEST_CASE(a_tally_takes_one_copy_back_and_one_wait_which_leaves_out_the_clipping) {
+  const detail::Range wide{-1e9, 1e9};
+  const detail::Forecast forecast{
+      .signals = 2, .own = {wide, wide}, .mean = {wide, wide}, .max_norm = 10, .may_pass = true};
+  DeviceTensor sums(TestTensor(ScalarType::fp64, forecast.slots()), stream);
+  DeviceTensor is_held(TestTensor(ScalarType::fp32, 1), stream);
+  // The second group begins with an empty view and a repeat.
+  views.insert(views.begin() + 36, {TensorView(), views[0]});
+  const std::array<detail::GradientGroup, 2> groups{
+      {{36, Placement::sharded, 4}, {66, Placement::sharded, 1}}};
+  const std::array terms{detail::Term{0, {.place = 0}, {2}}};
+  detail::StepScan scan;
+  traffic = {};
+  scan.start(views, groups, std::array{losses[0].view()});
+  BOOST_TEST(scan.add_up(forecast, terms, 1, sums.view()));
+  scan.judge(is_held.view());
+  BOOST_TEST(traffic.waits == 0);
+  scan.finish();
+  BOOST_TEST(traffic.downloads == 1);
+  BOOST_TEST(traffic.waits == 1);
+
+  const double whole = std::sqrt((3600 / 4.0) + 6400);
+  BOOST_TEST(scan.result(Placement::sharded).norm == whole);
+  BOOST_TEST(scan.tally().clip_factor == detail::clip_factor(whole, 10));
+  BOOST_TEST(scan.tally().sums[detail::first_signal_slot] == 5);
+  BOOST_TEST(*static_cast<float*>(views[0].data) == 2, "the emulator runs only what was awaited");
+  BOOST_TEST(scanner.scan(views).norm == 1000 / whole, boost::test_tools::tolerance(0.01));
+
+  const TestStream other;
+  DeviceTensor elsewhere(TestTensor(ScalarType::fp32, 1), other);
+  scan.start(views, groups, std::array{elsewhere.view()});
+  BOOST_TEST(!scan.add_up(forecast, terms, 1, sums.view()));
+  scan.finish();
+}
+
+BOOST_AUTO_TEST_CASE(a_scan_during_a_capture_is_refused_and_queues_nothing) {
+  traffic = {};
+  emulator::is_capturing = true;
+  const auto names_it = [](const InputError& error) {
+    return std::string(error.what()).find("CUDA graph is being captured") != std::string::npos;
+  };
+  BOOST_CHECK_EXCEPTION(scan(), InputError, names_it);
+  emulator::is_capturing = false;
+  BOOST_TEST(traffic.launches + traffic.uploads + traffic.allocations == 0);
+  BOOST_TEST(scan().norm == norm);
+}
+
+BOOST_AUTO_TEST_CASE(a_new_thread_makes_no_context_on_device_0) {
+  const TestStream far_stream(1);
+  DeviceTensor far(TestTensor(ScalarType::fp32, 16, 1), far_stream);
+  emulator::devices_with_a_context.clear();
+  std::thread([&] { Scanner().scan(std::array{far.view()}); }).join();
+  BOOST_TEST(emulator::devices_with_a_context == std::set{1});
 }
 
 BOOST_AUTO_TEST_CASE(an_unchanged_list_is_not_sent_again) {

@@ -173,9 +173,6 @@ std::vector<detail::Observation> GuardedModel::take_observations() {
   gradients_.refresh();
   refills_.before_verdict(gradients_.any_gradient());
   if (loss_scale != 1) gradients_.scale_all(1 / loss_scale);
-  if (communicator.size() > 1) {
-    run.claim(detail::Claim::has_same_gradients, gradients_.are_as_before());
-  }
   const auto values = gradients_.fetch(
       observed_values_, detail::reads_gradients(engine.options(), scaler_can_back_off()));
   const auto slow_device = gradients_.scanner().slow_device();
@@ -186,6 +183,11 @@ std::vector<detail::Observation> GuardedModel::take_observations() {
   observed_values_.clear();
   loaded_random.reset();
   return std::exchange(observations_, {});
+}
+
+bool GuardedModel::has_same_gradients() {
+  gradients_.refresh();
+  return gradients_.are_as_before();
 }
 
 Verdict GuardedModel::check(std::optional<LossScale> loss_scale) {

@@ -69,6 +69,7 @@ class GuardedModel final : public detail::Adapter {
   Gradients& gradients() override { return gradients_; }
   std::vector<detail::Observation> take_observations() override;
   bool is_on_a_device() override { return gradients_.is_on_a_device(); }
+  bool has_same_gradients() override;
   bool scaler_can_back_off() override { return loss_scale_ && loss_scale_->can_back_off; }
   void clear_gradients() override;
   void drop_observations() override;

@@ -67,6 +67,8 @@ class Adapter {
   virtual std::vector<Observation> take_observations() = 0;
   /// Whether the work is queued on a device, which idles if the host is slow after a wait.
   virtual bool is_on_a_device() { return false; }
+  /// For the `Claim` of that name, which an adapter takes before it averages.
+  virtual bool has_same_gradients() { return false; }
   /// Null unless the verdict's all-reduce is best made on that device.
   virtual Tallier* tallier() { return nullptr; }
   virtual bool scaler_can_back_off() = 0;
