@@ -148,7 +148,7 @@ class Checks {
       scanning::TallyPlan plan{.forecast = {.signals = 3,
                                             .own = {wide, wide, wide},
                                             .mean = {wide, round % 4 == 1 ? Range() : wide, wide},
-                                            .sample = round % 4 == 2 ? Range{-1, 1} : wide,
+                                            .sample = round % 4 == 2 ? Range{0, 1e9} : wide,
                                             .max_norm = 0.5,
                                             .may_pass = true},
                                .groups = {{{4, Placement::sharded, 3}, {5, Placement::replicated}}},
