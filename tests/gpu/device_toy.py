@@ -58,6 +58,8 @@ class Job:
     optimizer_of: object = fused_adamw
     wrap: object = None
     half: bool = False
+    # So high that the first steps overflow.
+    scale: float = 2.0**19
     # "step", "check" or "run".
     call: str = "step"
     hot_from: float = math.inf
@@ -71,7 +73,7 @@ class Job:
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer, lambda step: 0.99**step * (1000 if step >= self.hot_from else 1)
         )
-        self.scaler = torch.amp.GradScaler(DEVICE.type, 2.0**19, enabled=self.half)
+        self.scaler = torch.amp.GradScaler(DEVICE.type, self.scale, enabled=self.half)
         self.data = new_batches(self.steps, self.seed)
         for batch, fault in self.faults.items():
             inputs, targets = self.data[batch]
@@ -210,7 +212,7 @@ def counting():
 
 def cost_of_steps(job, loader=lambda data: data, before_step=None, batches=None, **options):
     """What the guard adds to each of some healthy steps, once the run is under way."""
-    first, count = 18, 5
+    first, count, job.scale = 18, 5, 2.0**10
     for batch in job.prepare().data[:first]:
         job.step_unguarded(batch)
     with counting() as unguarded:

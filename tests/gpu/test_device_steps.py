@@ -10,11 +10,15 @@ from unittest import mock
 import pytest
 import torch
 from device_toy import DEVICE, Job, counting, fused_adamw, without_tallies
-from toy import assert_same
+from saving_toy import DATA, STORES, guard_for, harming, train
+from torch import nn
+from toy import assert_same, excluded_in, frozen
 
 import spikeguard
 
 FAULTS = {0: "nan-grad", 9: "nan-loss", 20: "spike", 31: "nan-grad", 40: "large-grad", 50: "hard"}
+# On a GPU, so large that a copy is still under way when the steps go on.
+WIDTH = 4096 if DEVICE.type == "cuda" else 512
 OPTIMIZERS = {
     "fused AdamW": fused_adamw,
     "fused Adam": partial(torch.optim.Adam, lr=0.01, amsgrad=True, fused=True),
@@ -154,8 +158,8 @@ class TestSnapshots:
     def test_a_large_copy_that_is_still_under_way_is_not_overtaken(self):
         def weights_after(spoilt_batch, left_out):
             torch.manual_seed(0)
-            model = torch.nn.Linear(2048, 2048, bias=False, device=DEVICE)
-            inputs = torch.arange(2048.0, device=DEVICE)
+            model = nn.Linear(WIDTH, WIDTH, bias=False, device=DEVICE)
+            inputs = torch.arange(float(WIDTH), device=DEVICE)
             optimizer = torch.optim.AdamW(model.parameters(), fused=True)
             with spikeguard.Guard(model, optimizer, snapshot_every=2) as guard:
                 for batch in guard.batches(range(12)):
@@ -169,6 +173,22 @@ class TestSnapshots:
             return model.weight
 
         assert torch.equal(weights_after(6, None), weights_after(None, 6))
+
+    @pytest.mark.parametrize("store", [*STORES, "memory"])
+    def test_a_rollback_to_any_store_is_exact(self, store, tmp_path):
+        def run(store, folder, **options):
+            torch.manual_seed(0)
+            model = nn.Sequential(
+                nn.Linear(4, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 1)
+            ).to(DEVICE)
+            optimizer = torch.optim.Adam(model.parameters(), 1e-6, fused=True)
+            data = [(inputs.to(DEVICE), targets.to(DEVICE)) for inputs, targets in DATA]
+            guard = guard_for(model, optimizer, store, folder, **options)
+            train(guard, model, 2, data=data, after=harming(model[2].bias, 17))
+            return frozen(model, optimizer)
+
+        assert_same(run(store, tmp_path), run("memory", None, excluded=tmp_path, snapshot_every=0))
+        assert 17 in excluded_in(tmp_path)
 
     def test_a_resume_from_a_checkpoint_is_exact(self, tmp_path):
         options = {"checkpoint_every": 10, "max_grad_norm": 0.3}

@@ -4,11 +4,10 @@ import math
 
 import pytest
 import torch
-from saving_toy import DATA, STORES, guard_for, harming, linear, train
+from saving_toy import guard_for, linear, train
 from stateful_toy import StatefulRun
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from toy import assert_same, excluded_in, frozen
 
 import spikeguard
 
@@ -69,19 +68,3 @@ def test_a_snapshot_finds_state_that_is_not_finite(spoilt, caplog):
     assert applied[-1] == 23
     assert model.mean.isfinite().all()
     assert optimizer.state[model.bias]["exp_avg_sq"].isfinite().all()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("store", [*STORES, "memory"])
-def test_a_rollback_on_a_gpu(store, tmp_path):
-    def run(store, folder, **options):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(4, 4096), nn.Linear(4096, 4096), nn.Linear(4096, 1)).cuda()
-        optimizer = torch.optim.Adam(model.parameters(), 1e-6, fused=True)
-        data = [(inputs.cuda(), targets.cuda()) for inputs, targets in DATA]
-        guard = guard_for(model, optimizer, store, folder, **options)
-        train(guard, model, 2, data=data, after=harming(model[2].bias, 17))
-        return frozen(model, optimizer)
-
-    assert_same(run(store, tmp_path), run("memory", None, excluded=tmp_path, snapshot_every=0))
-    assert 17 in excluded_in(tmp_path)

@@ -20,7 +20,10 @@ class PlainGradients final : public Gradients {
       : values(std::move(given)), communicator_(communicator), placement_(placement) {}
 
   bool has(Placement placement) const override { return placement == placement_; }
-  ScanResult scan(Placement /*placement*/) override { return scanner_.scan(views()); }
+  ScanResult scan(Placement /*placement*/) override {
+    const auto known = std::exchange(known_scan, std::nullopt);
+    return known ? *known : scanner_.scan(views());
+  }
   std::string name(Placement /*placement*/, std::size_t tensor) const override {
     return "p" + std::to_string(tensor);
   }
@@ -43,6 +46,8 @@ class PlainGradients final : public Gradients {
 
   std::vector<std::vector<double>> values;
   std::optional<std::string> bad_weight;
+  /// The answer to the next `scan`.
+  std::optional<ScanResult> known_scan;
   int averagings = 0;
 
  private:

@@ -11,13 +11,14 @@
 
 #include "engine/support/text_state.hpp"
 #include "spikeguard/detail/adapter.hpp"
+#include "spikeguard/detail/step_scan.hpp"
 #include "support/plain_gradients.hpp"
 #include "support/thread_job.hpp"
 
 namespace spikeguard::test {
 
 /// A whole adapter for a line that SGD fits to points, so that `recover` runs on the engine alone.
-class ToyLearner final : detail::Adapter, detail::Cursor, detail::BatchRunner {
+class ToyLearner final : detail::Adapter, detail::Cursor, detail::BatchRunner, detail::Tallier {
  public:
   struct Point {
     double x = 0;
@@ -34,6 +35,8 @@ class ToyLearner final : detail::Adapter, detail::Cursor, detail::BatchRunner {
     bool in_place = false;
     /// The toy runs each pass and step by itself, as a framework's trainer does.
     bool is_a_trainer = false;
+    /// The host stands in for a device that goes ahead of the verdicts.
+    bool tallies = false;
     /// The run dies when it has drawn so many batches.
     std::int64_t dies_after = -1;
     std::function<double(std::int64_t step)> rate = [](auto) { return 0.05; };
@@ -71,6 +74,8 @@ class ToyLearner final : detail::Adapter, detail::Cursor, detail::BatchRunner {
   std::vector<double> weights{0.1, 0.1};
   std::vector<Verdict> verdicts;
   std::string told;
+  int steps_ahead = 0;
+  std::string learnt() const { return run_.guard().save(); }
 
  private:
   std::string packed() const { return {reinterpret_cast<const char*>(weights.data()), 16}; }
@@ -141,6 +146,37 @@ class ToyLearner final : detail::Adapter, detail::Cursor, detail::BatchRunner {
   std::vector<detail::Observation> take_observations() override {
     return std::exchange(observed_, {});
   }
+  detail::Tallier* tallier() override { return setup_.tallies ? this : nullptr; }
+  bool begin(const detail::Forecast& forecast) override {
+    std::vector<detail::Term> terms;
+    terms.reserve(observed_.size());
+    for (const detail::Observation& each : observed_) {
+      terms.push_back({0, {each.value}, {each.weight}});
+    }
+    const auto view = [](std::vector<double>& values) {
+      return TensorView{values.data(), values.size(), ScalarType::fp64};
+    };
+    std::vector<double> sums(forecast.slots());
+    scan_.start(std::array{view(gradients_.values[0])}, std::array{detail::GradientGroup{1}},
+                std::array{view(losses_.at(0))});
+    if (!scan_.add_up(forecast, terms, 0, view(sums))) return false;
+    communicator_.sum(sums);
+    scan_.judge({&is_held_, 1});
+    // The guard reads the norm from the scan that has been made.
+    gradients_.known_scan = scan_.result(Placement::local);
+    is_ahead_ = true;
+    return true;
+  }
+  bool queue_step(double lr_scale) override {
+    if (is_held_ == 0) step(lr_scale, {});
+    steps_ahead += is_held_ == 0 ? 1 : 0;
+    return true;
+  }
+  detail::Tally end() override {
+    is_ahead_ = false;
+    scan_.finish();
+    return scan_.tally();
+  }
   bool scaler_can_back_off() override { return false; }
   void clear_gradients() override { gradients_.values = {{0, 0}}; }
   void drop_observations() override { observed_.clear(); }
@@ -157,7 +193,8 @@ class ToyLearner final : detail::Adapter, detail::Cursor, detail::BatchRunner {
   std::optional<double> learning_rate() override { return highest_rate(); }
   // Between the verdict and the step, the position has moved on already.
   double highest_rate() override {
-    return setup_.rate((setup_.in_place ? position().batch : position().step) - 1);
+    return setup_.rate((setup_.in_place ? position().batch : position().step) -
+                       (is_ahead_ ? 0 : 1));
   }
   std::vector<detail::WeightSize> weight_sizes() override {
     return {{"slope", 1, std::abs(weights[0])}, {"offset", 1, std::abs(weights[1])}};
@@ -179,6 +216,9 @@ class ToyLearner final : detail::Adapter, detail::Cursor, detail::BatchRunner {
   std::map<detail::Held, std::vector<Point>> held_;
   std::vector<detail::Losses> losses_;
   std::vector<detail::Observation> observed_;
+  detail::StepScan scan_;
+  float is_held_ = 1;
+  bool is_ahead_ = false;
   detail::GuardedRun run_;
 };
 
