@@ -152,7 +152,8 @@ HWY_INLINE bool try_sum(const Piece& piece, SquareSum& result) {
   // No lane is rounded more than 20 times before it moves to a double, so the error of the norm
   // stays under 20 * 2^-25, or 6e-7.
   constexpr std::size_t steps_per_run = 16;
-  constexpr std::size_t prefetch_distance = 512;
+  // A core with AVX-512 reads so fast that it must ask further ahead.
+  constexpr std::size_t prefetch_distance = HWY_TARGET <= HWY_AVX3 ? 1536 : 512;
   const Reals<Format> reals;
   const Reals<Fp64> doubles;
   const std::size_t pair = pair_bytes<Format>();
