@@ -54,7 +54,14 @@ def case_a_step_has_one_wait_and_one_collective(job):
 
 
 def case_so_it_has_with_a_scaler(job):
-    assert cost_of_steps(job_under(DistributedDataParallel, job.rank, half=True)) == ONE_OF_EACH
+    for wrap in WRAPPERS:
+        run = job_under(wrap, job.rank, half=True)
+        assert cost_of_steps(run) == ONE_OF_EACH, wrap
+        norms = [
+            each.prepare().new_guard().step(each.backward(each.data[0])).grad_norm
+            for each in (run, job_under(wrap, job.rank))
+        ]
+        assert norms[0] == pytest.approx(norms[1], rel=0.01)
 
 
 def case_run_adds_a_roll_call_on_the_host_but_under_ddp(job):

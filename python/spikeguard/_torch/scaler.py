@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
@@ -30,7 +31,12 @@ class LossScaler:
         if self.scaler._scale is None:
             raise InputError("the guard has a scaler, so call scaler.scale(loss).backward()")
         for optimizer in self._optimizers:
-            if self.scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY:
+            state = self.scaler._per_optimizer_states[id(optimizer)]
+            if state["stage"] is not OptState.READY:
+                continue
+            if _unscale_shards(optimizer, self.scaler._scale):
+                state["stage"] = OptState.UNSCALED
+            else:
                 self.scaler.unscale_(optimizer)
 
     def settings(self) -> list[Tensor]:
@@ -63,3 +69,19 @@ class LossScaler:
             yield
         finally:
             self.scaler._enabled = True
+
+
+def _unscale_shards(optimizer: Optimizer, scale: Tensor) -> bool:
+    """Where there are DTensors, for which the scaler would ask all ranks about overflows."""
+    groups = optimizer.param_groups
+    grads = [each.grad for group in groups for each in group["params"] if each.grad is not None]
+    if not any(hasattr(each, "_local_tensor") for each in grads):
+        return False
+    shards = [getattr(each, "_local_tensor", each) for each in grads]
+    usual = torch.float32, torch.strided, scale.device.type
+    if any((each.dtype, each.layout, each.device.type) != usual for each in shards):
+        return False
+    inverse, unread = scale.double().reciprocal().float(), torch.zeros_like(scale)
+    with torch.no_grad():
+        torch._amp_foreach_non_finite_check_and_unscale_(shards, unread, inverse)
+    return True
