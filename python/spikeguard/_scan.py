@@ -17,7 +17,7 @@ from ._options import require_count
 # Only the first scan imports the extension. PyTorch is loaded by then, whichever the program
 # imported first, so the extension binds to PyTorch's OpenMP runtime and shares its threads.
 if TYPE_CHECKING:
-    from ._scanner import Scanner, StepScan, Views
+    from ._scanner import Scanner, Views
 
 _PROCESS_AT_IMPORT = os.getpid()
 _per_thread = threading.local()
@@ -52,49 +52,49 @@ class TensorList:
     def __init__(self, tensors: Iterable[Any], threads: int | None = None) -> None:
         self._threads = threads
         self._items = list(tensors)
-        self._views = views_of(self._items)
+        self.views = views_of(self._items)
         self._others: dict[int, Any] = {}
         # Whether a change to the list is sure to reach the tensors that it was given.
-        self.is_direct = not self._views.refused()
+        self.is_direct = not self.views.refused()
         if not self.is_direct:
             self._convert_refused()
 
     def scan(self) -> ScanResult:
-        result = ScanResult(*self._scanner().scan(self._views))
-        for index, (norm, count) in self._measure_others().items():
+        result = ScanResult(*self._scanner().scan(self.views))
+        for index, (norm, count) in self.measure_others().items():
             result = combine(result, ScanResult(norm, count, index if count else None))
         return result
 
     def norms(self) -> list[float]:
         scanner = self._scanner()
-        scanner.scan(self._views)
+        scanner.scan(self.views)
         norms = scanner.norms()
-        for index, (norm, _) in self._measure_others().items():
+        for index, (norm, _) in self.measure_others().items():
             norms[index] = norm
         return norms
 
     def zero_non_finite(self) -> None:
-        self._scanner().zero_non_finite(self._views)
+        self._scanner().zero_non_finite(self.views)
         for tensor in self._others.values():
             tensor.nan_to_num_(0.0, 0.0, 0.0)
 
     def scale(self, factor: float) -> None:
-        self._scanner().scale(self._views, factor)
+        self._scanner().scale(self.views, factor)
         for tensor in self._others.values():
             tensor.mul_(factor)
 
     def _convert_refused(self) -> None:
         seen: dict[int, Any] = {}
         self._items = list(self._items)
-        for index in self._views.refused():
+        for index in self.views.refused():
             item = self._items[index]
             self._items[index] = None if id(item) in seen else _plain(item, index)
             seen[id(item)] = item
-        self._views = views_of(self._items)
-        refused = ((index, self._items[index]) for index in self._views.refused())
+        self.views = views_of(self._items)
+        refused = ((index, self._items[index]) for index in self.views.refused())
         self._others = {index: item for index, item in refused if _size(item) > 0}
 
-    def _measure_others(self) -> dict[int, tuple[float, int]]:
+    def measure_others(self) -> dict[int, tuple[float, int]]:
         if not self._others:
             return {}
         from ._torch.tensors import is_device, measure
@@ -106,76 +106,15 @@ class TensorList:
 
     def _scanner(self) -> Scanner:
         if not hasattr(_per_thread, "scanner"):
-            _per_thread.scanner = _extension().Scanner()
+            _per_thread.scanner = extension().Scanner()
         scanner: Scanner = _per_thread.scanner
-        scanner.set_threads(_thread_count(self._threads))
+        scanner.set_threads(thread_count(self._threads))
         return scanner
-
-
-class GroupScan:
-    """The engine's StepScan: gradients in groups, and tensors whose values are wanted, in one wait.
-
-    A group is a count of tensors, the number of their placement, and how many ranks hold each
-    element.
-    """
-
-    def __init__(self) -> None:
-        self._scan: StepScan | None = None
-        self.let_go()
-
-    def let_go(self) -> None:
-        self._gradients: TensorList | None = None
-        self._groups: list[tuple[int, int, int]] = []
-        self._fetched: list[Any] = []
-        self._others: dict[int, tuple[float, int]] = {}
-        self._fetches_all = False
-
-    @property
-    def engine(self) -> StepScan:
-        if self._scan is None:
-            self._scan = _extension().StepScan()
-        return self._scan
-
-    @property
-    def reads_all(self) -> bool:
-        """Whether the engine's kernels reach all tensors of this scan, as they are."""
-        return self._fetches_all and self._gradients is not None and self._gradients.is_direct
-
-    def start(
-        self, gradients: TensorList, groups: list[tuple[int, int, int]], fetched: list[Any]
-    ) -> None:
-        self._gradients, self._groups, self._fetched = gradients, groups, fetched
-        views = views_of(fetched)
-        self._fetches_all = not views.refused()
-        self.engine.set_threads(_thread_count(None))
-        self.engine.start(gradients._views, groups, views if self._fetches_all else views_of([]))
-
-    def finish(self) -> list[float]:
-        """The elements of the fetched tensors, one after another."""
-        assert self._gradients is not None
-        self.engine.finish()
-        self._others = self._gradients._measure_others()
-        if self._fetches_all:
-            return self.engine.values()
-        from ._torch.tensors import elements_of
-
-        return elements_of(self._fetched)
-
-    def result(self, placement: int) -> ScanResult:
-        """Its `first_non_finite` counts through all groups."""
-        result, first = ScanResult(*self.engine.result(placement)), 0
-        for size, placed, copies in self._groups if self._others else ():
-            for index in range(first, first + size) if placed == placement else ():
-                norm, count = self._others.get(index, (0.0, 0))
-                share = ScanResult(norm / math.sqrt(copies), count, index if count else None)
-                result = combine(result, share)
-            first += size
-        return result
 
 
 @functools.cache
 def _tell_of_slow_path(device: str) -> None:
-    report(_extension().describe_slow_path(device))
+    report(extension().describe_slow_path(device))
 
 
 def copy_and_scan(sources: list[Any], copies: list[Any]) -> tuple[bool, list[int]]:
@@ -188,10 +127,10 @@ def copy_and_scan(sources: list[Any], copies: list[Any]) -> tuple[bool, list[int
     targets = list(copies)
     for index in left_out:
         targets[index] = None
-    return _extension().copy_and_scan(views, views_of(targets), _thread_count(None)), left_out
+    return extension().copy_and_scan(views, views_of(targets), thread_count(None)), left_out
 
 
-def _thread_count(wanted: int | None) -> int:
+def thread_count(wanted: int | None) -> int:
     torch = sys.modules.get("torch")
     threads = wanted or (torch.get_num_threads() if torch else 1)
     # An extension that is first imported after a fork cannot know of it, and would wait for ever
@@ -209,12 +148,12 @@ def combine(one: ScanResult, other: ScanResult) -> ScanResult:
 
 
 @functools.cache
-def _extension() -> Any:
+def extension() -> Any:
     return importlib.import_module("._scanner", __package__)
 
 
 def views_of(items: list[Any]) -> Views:
-    views: type[Views] = _extension().Views
+    views: type[Views] = extension().Views
     torch = sys.modules.get("torch")
     if torch is None:
         return views(items, np.ndarray, (), None, None, int)

@@ -60,10 +60,10 @@ build_kernels() {
 stage_kernels() {
   local source=tests/engine/cuda
   build_kernels
-  "${nvcc[@]}" $source/kernel_checks.cpp "$out/scan.o" -o "$out/kernel_checks"
+  "${nvcc[@]}" "$source"/kernel_checks.cpp "$out/scan.o" -o "$out/kernel_checks"
   if [ "$device" = cpu ]; then
-    c++ -std=c++20 -O1 -fno-strict-aliasing -I $source/emulator "${includes[@]}" \
-      $source/kernel_checks.cpp $source/emulator/*.cpp -o "$out/kernel_checks"
+    c++ -std=c++20 -O1 -fno-strict-aliasing -I "$source"/emulator "${includes[@]}" \
+      "$source"/kernel_checks.cpp "$source"/emulator/*.cpp -o "$out/kernel_checks"
   fi
   limited "$out/kernel_checks"
 }
@@ -130,4 +130,4 @@ for stage; do
 done
 for stage; do printf '%-11s %s\n' "$stage" "$(cat "$out/$stage.end" || echo FAILED)"; done
 if [ "$device" = cpu ]; then echo "That was a rehearsal: nothing ran on a GPU."; fi
-exit $status
+[ $status = 0 ]

@@ -18,6 +18,7 @@ import spikeguard
 from spikeguard import _scan
 from spikeguard._torch import tensors
 from spikeguard._torch.communicators import TorchCommunicator
+from spikeguard._torch.group_scan import GroupScan
 from spikeguard._torch.tally import Tallier
 
 DEVICE = torch.device(os.environ.get("SPIKEGUARD_TEST_DEVICE", "cpu"))
@@ -193,7 +194,7 @@ def counting():
     before = _collectives()
     with ExitStack() as stack:
         # The engine waits through a CUDA runtime of its own, which PyTorch does not see.
-        count_calls(stack, _scan.GroupScan, "start", "waits")
+        count_calls(stack, GroupScan, "start", "waits")
         count_calls(stack, _scan.TensorList, "scan", "waits")
         count_calls(stack, _scan.TensorList, "norms", "waits")
         count_calls(stack, TorchCommunicator, "sum_on_host", "on_host")

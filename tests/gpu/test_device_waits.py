@@ -8,6 +8,7 @@ from device_toy import DEVICE, Job, cost_of_steps, counting, new_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spikeguard
+from spikeguard._torch.group_scan import GroupScan
 
 HIDDEN = {"waits": 1, "ahead": 1}
 
@@ -72,9 +73,9 @@ def test_no_row_is_written_between_a_check_and_the_callers_step(tmp_path):
 
 def test_a_guard_that_is_off_reads_no_gradient(monkeypatch):
     job, read = Job().prepare(), []
-    start = spikeguard._scan.GroupScan.start
+    start = GroupScan.start
     monkeypatch.setattr(
-        spikeguard._scan.GroupScan,
+        GroupScan,
         "start",
         lambda self, listed, groups, fetched: (
             read.extend(groups) or start(self, listed, groups, fetched)

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._errors import InputError
-from .._scan import GroupScan, ScanResult, TensorList
+from .._scan import ScanResult, TensorList
 from .averaging import Averaging
 from .communicators import Communicator
+from .group_scan import GroupScan
 from .modules import named_parameters
 
 Placement = Literal["local", "replicated", "sharded"]
@@ -94,7 +95,7 @@ class Gradients:
         """Waits, and returns those values."""
         values = self.group_scan.finish()
         if self._listed is not None:
-            self._scanned = {each: self._result(each, self._groups) for each in self._placements}
+            self._scanned = {each: self._result_of(each, self._groups) for each in self._placements}
         return values
 
     def let_go(self) -> None:
@@ -119,7 +120,7 @@ class Gradients:
         listed = _list_gradients(groups)
         self.group_scan.start(listed, _layout_of(groups), [])
         self.group_scan.finish()
-        return self._result(placement, groups)
+        return self._result_of(placement, groups)
 
     def name(self, placement: Placement, number: int) -> str:
         return self._named[number][0]
@@ -143,7 +144,7 @@ class Gradients:
         self.let_go()
         self.averaging.average(self.parameters("local"))
 
-    def _result(self, placement: Placement, groups: list[_Group]) -> ScanResult:
+    def _result_of(self, placement: Placement, groups: list[_Group]) -> ScanResult:
         result = self.group_scan.result(_NUMBERS[placement])
         if result.first_non_finite is None:
             return result

@@ -9,11 +9,9 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
@@ -25,6 +23,7 @@ from .._scan import TensorList
 from .._verdict import Event, Position, Verdict
 from .averaging import start_equal
 from .batch_values import BatchValues, Number
+from .closures import OwnClosures
 from .communicators import Communicator
 from .data import Cursor
 from .gradients import Gradients, Placement
@@ -118,12 +117,11 @@ class GuardedModel:
         self._reads_gradients = checked.reads_gradients(self.scaler is not None)
         self._is_reading = False
         self._refills = RefillCheck()
-        self._own_hooks: list[object] = []
         self._random_states: dict[int, dict[str, Any]] = {}
         self._was_stopped = False
         self._interrupt: BaseException | None = None
-        # The optimizers that the caller is to step by itself on the last batch.
-        self._to_be_stepped: set[int] = set()
+        self._closures = OwnClosures(lambda loss: myself.run.average_pass(loss, 1))
+        weakref.finalize(self, self._closures.expect, ())
         self._hooks = ExitStack()
 
         directory = Path(options["directory"]).resolve() if options.get("directory") else None
@@ -160,11 +158,7 @@ class GuardedModel:
                 "same_gradients"
             )
         if communicator.size > 1 and not framework and not self.gradients.has("sharded"):
-            for optimizer in optimizers:
-                if hasattr(optimizer, "_optimizer_step_pre_hooks"):
-                    hook = partial(_average_closure, weakref.ref(self))
-                    self._own_hooks.append(hook)
-                    self._hooks.enter_context(optimizer.register_step_pre_hook(hook))
+            self._closures.watch(optimizers, self._hooks)
 
     @property
     def run(self) -> _engine.GuardedRun:
@@ -228,7 +222,7 @@ class GuardedModel:
     def check(self, rerun: object = None) -> Verdict:
         """Collective. The verdict for a caller that steps by itself."""
         verdict = self.judge(lambda: self.run.check(rerun))
-        self._to_be_stepped = set(map(id, self.optimizers)) if verdict.applied else set()
+        self._closures.expect(self.optimizers if verdict.applied else ())
         if verdict.applied:
             self._allow_step()
         if not self.stack.why_not_check:
@@ -375,7 +369,7 @@ class GuardedModel:
     def step(self, lr_scale: float, evaluate: Callable[[], float] | None) -> None:
         if not self.set_up.may_step:
             self._allow_step()
-        self._to_be_stepped.clear()
+        self._closures.expect(())
         self.gradients.let_go()
         with self.stepping(lr_scale):
             self.stack.step(evaluate)
@@ -383,9 +377,9 @@ class GuardedModel:
             scheduler.step()
 
     def step_unless(self, is_held: Tensor, lr_scale: float) -> bool:
-        if not self.stack.can_hold_step(self._own_hooks):
+        if not self.stack.can_hold_step([self._closures.hook]):
             return False
-        self._to_be_stepped.clear()
+        self._closures.expect(())
         with self.stepping(lr_scale):
             self.stack.step_unless(is_held)
         return True
@@ -394,29 +388,3 @@ class GuardedModel:
         self.stack.show_step(True)
         for scheduler in (*self.stack.schedulers, *self._schedulers):
             scheduler.step()
-
-
-def _average_closure(
-    reference: weakref.ref[GuardedModel],
-    optimizer: Optimizer,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """A step of the caller's own may run a closure, whose results would differ by rank."""
-    model, closure = reference(), args[1] if len(args) > 1 else kwargs.get("closure")
-    if model is None or id(optimizer) not in model._to_be_stepped:
-        return None
-    model._to_be_stepped.remove(id(optimizer))
-    if not callable(closure):
-        return None
-
-    def averaged() -> Any:
-        loss = closure()
-        if isinstance(loss, Tensor):
-            return torch.full_like(loss, model.run.average_pass(float(loss.detach().mean()), 1))
-        mean = model.run.average_pass(loss if isinstance(loss, float) else 0, 1)
-        return mean if isinstance(loss, float) else loss
-
-    if len(args) > 1:
-        return (args[0], averaged, *args[2:]), kwargs
-    return args, kwargs | {"closure": averaged}

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from ..._errors import InputError
-from ..._scan import GroupScan, ScanResult, TensorList
+from ..._scan import ScanResult, TensorList
 from ..communicators import Communicator
 from ..gradients import Gradients, Placement
+from ..group_scan import GroupScan
 from ..modules import named_parameters
 from ..state.holders import WeightView
 from ..wrapping import require_attributes, wrap_method
