@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
@@ -109,6 +110,32 @@ def case_a_stream_that_is_read_ahead_adds_nothing(job):
         return DataLoader(Stream(range(len(data))), batch_size=None, num_workers=1)
 
     assert cost_of_steps(Numbered(wrap=DistributedDataParallel), with_workers) == ONE_OF_EACH
+
+
+def case_reading_ahead_loses_no_item_and_hides_no_error(job):
+    def numbers():
+        yield from range(12)
+        raise OSError("the shard is gone")
+
+    def drawing():
+        for number in range(9):
+            yield torch.randperm(4) if number == 5 else number
+
+    run = job_under(DistributedDataParallel, job.rank).prepare()
+    guard, stream, seen = run.new_guard(), numbers(), []
+
+    def train(stream, accumulate=1, steps=None):
+        for items in islice(guard.batches(stream, accumulate=accumulate, read_ahead=True), steps):
+            seen.extend(items)
+            run.train_on(run.data[len(seen)])
+
+    train(stream, 3, steps=2)
+    train(stream, 1, steps=2)
+    with pytest.raises(OSError, match="shard is gone"):
+        train(stream, 2)
+    assert seen == list(range(12))
+    with pytest.raises(spikeguard.InputError, match="global random generators"):
+        train(drawing())
 
 
 def case_uneven_streams_end_together_and_resume_when_read_ahead(job):

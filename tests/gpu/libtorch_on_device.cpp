@@ -119,6 +119,17 @@ void check_gradients_in_place(at::Device device) {
   }
 }
 
+void check_replaced_parameter(at::Device device) {
+  SingleProcess process;
+  Line run(device);
+  TorchGuard guard(run.model, run.optimizer, process);
+  guard.step(run.forward_backward());
+  at::Tensor& replaced = run.optimizer.param_groups()[0].params()[0];
+  replaced = at::ones({3}, device).requires_grad_();
+  replaced.mutable_grad() = at::full({3}, NAN, device);
+  expect(!guard.step(run.forward_backward()).applied, "a parameter in another's place is guarded");
+}
+
 // Stands in for a CUDA-aware MPI, and notes what it is handed.
 class Transport final : public Communicator {
  public:
@@ -221,6 +232,7 @@ void run_on(at::Device device) {
   }
   check_recover(device);
   check_gradients_in_place(device);
+  check_replaced_parameter(device);
   check_averaging(device, false);
   check_averaging(device, true);
   check_collectives(device);

@@ -116,7 +116,7 @@ def capture(job):
         gradients = [each.grad.data for each in parameters]
 
         def replay():
-            loss.copy_((fresh := job.losses_of(held).mean()).detach())
+            loss.data.copy_((fresh := job.losses_of(held).mean()).detach())
             torch._foreach_copy_(gradients, torch.autograd.grad(fresh, parameters))
 
     torch.manual_seed(100)
@@ -178,9 +178,15 @@ class TestGraphs:
     def test_a_guard_that_has_dropped_the_gradients_says_what_to_set(self):
         job = Job(model_options=LAYER_NORM).prepare()
         run_batch, guard = capture(job), job.new_guard()
-        assert guard.step(run_batch(job.data[0])).applied
+        assert guard.step(run_batch(job.data[0]).detach()).applied
         with refused("gradients_in_place=True"):
-            guard.step(run_batch(job.data[1]))
+            guard.step(run_batch(job.data[1]).detach())
+
+    def test_a_loss_that_is_added_up_in_one_tensor_is_no_graph(self):
+        job, total = Job().prepare(), torch.zeros((), device=DEVICE)
+        guard = job.new_guard()
+        assert guard.step(total.add_(job.backward(job.data[0]).detach())).applied
+        assert guard.step(total.zero_(), weight=0).applied
 
     @pytest.mark.parametrize("call", ["observe", "step", "check", "run", "log"])
     def test_a_call_during_a_capture_is_refused_by_name(self, call):

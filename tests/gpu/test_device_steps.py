@@ -1,10 +1,12 @@
 """A run whose device goes ahead of the verdicts must be the run whose host decides first."""
 
+import csv
 import math
 import os
 import signal
 import threading
-from functools import partial
+from functools import partial, wraps
+from types import MethodType
 from unittest import mock
 
 import pytest
@@ -83,6 +85,56 @@ class TestSteps:
 
         job = Job({20: "nan-loss"}, optimizer_of=optimizer_of).train()
         assert len(calls) == job.steps - 1
+
+    @pytest.mark.parametrize("is_under_the_scheduler", [False, True])
+    def test_so_does_a_wrapper_of_its_step(self, is_under_the_scheduler):
+        calls = []
+
+        def wrapped(optimizer):
+            step = optimizer.step
+            counted = wraps(step)(lambda _: calls.append(step()))
+            optimizer.step = MethodType(counted, optimizer)
+            return optimizer
+
+        job = Job({20: "nan-loss"})
+        if is_under_the_scheduler:
+            job.optimizer_of = lambda parameters: wrapped(fused_adamw(parameters))
+        job.prepare()
+        if not is_under_the_scheduler:
+            wrapped(job.optimizer)
+        job.new_guard()
+        assert sum(job.train_on(batch).applied for batch in job.data) == len(calls) == 59
+
+    def test_an_optimizer_that_fails_does_so_after_the_verdict(self):
+        job = Job().prepare()
+        guard = job.new_guard()
+        for batch in job.data[:6]:
+            job.train_on(batch)
+        failing = mock.patch.object(torch, "_fused_adamw_", side_effect=RuntimeError("no kernel"))
+        with failing, pytest.raises(RuntimeError, match="no kernel"):
+            job.train_on(job.data[6])
+        assert guard.position.step == 7
+
+    def test_a_parameter_in_anothers_place_is_guarded(self):
+        job = Job().prepare()
+        guard, new = job.new_guard(), nn.Parameter(torch.ones(3, device=DEVICE))
+        job.train_on(job.data[0])
+        job.optimizer.param_groups[0]["params"][0], new.grad = new, torch.full_like(new, math.nan)
+        assert not guard.step(job.backward(job.data[1])).applied
+
+    def test_logged_tensors_reach_the_rows_of_dropped_and_excluded_batches(self, tmp_path):
+        job = Job().prepare()
+        spikeguard.exclude(tmp_path / "excluded.jsonl", 4)
+        with job.new_guard(
+            directory=tmp_path / "run", excluded=tmp_path / "excluded.jsonl"
+        ) as guard:
+            with pytest.raises(TypeError):
+                guard.log({3: torch.ones((), device=DEVICE)})
+            for batch in guard.batches(job.data[:7]):
+                guard.drop("why") if guard.position.batch == 2 else job.train_on(batch)
+                guard.log({"next": torch.tensor(guard.position.batch, device=DEVICE)})
+        rows = csv.DictReader((tmp_path / "run/metrics.csv").open())
+        assert [row["next"] for row in rows] == ["", "1", "2", "3", "4", "", "6"]
 
     def test_a_parameters_first_step_is_not_queued_ahead(self):
         job = Job().prepare()

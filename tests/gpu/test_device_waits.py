@@ -46,6 +46,14 @@ def test_a_rate_in_a_tensor_adds_none(tmp_path):
     assert float(rows[20]["lr"]) == pytest.approx(0.01 * 0.99**20)
 
 
+def test_nor_does_a_weight_or_a_logged_tensor_on_the_host():
+    def before_step(guard, batch):
+        guard.log({"plain": torch.ones(())})
+        guard.observe(batch[0].abs().mean(), weight=torch.tensor(3))
+
+    assert cost_of_steps(Job(), before_step=before_step) == HIDDEN
+
+
 def test_logged_tensors_signals_and_counts_as_weights_add_none(tmp_path):
     def before_step(guard, batch):
         count = batch[0].gt(-100).sum()

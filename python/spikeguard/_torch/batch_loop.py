@@ -132,6 +132,8 @@ class BatchLoop:
 
     def draw(self) -> str:
         guarded = self._guarded
+        if guarded.values.logged and guarded.run.leaves_out_next():
+            guarded.pass_on_logged()
         self._items = self._cursor.draw(self._count if self._gives_lists else 1)
         if self._certain is None or guarded.position.batch_in_epoch < self._certain:
             return "batch" if self._items else "nothing"

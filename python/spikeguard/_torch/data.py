@@ -16,7 +16,7 @@ from torch.utils.data import (
 )
 
 from .. import _engine
-from .._errors import InputError
+from .._errors import InputError, report
 from .communicators import Communicator
 from .loaders import (
     can_seek,
@@ -76,7 +76,6 @@ class Cursor:
         self._has_ended = False
         self._target: dict[str, Any] | None = None
         self._ahead: _Ahead | None = None
-        self._has_read_ahead = False
 
     def state(self) -> dict[str, Any]:
         if self._target is not None:
@@ -106,8 +105,17 @@ class Cursor:
 
     def start_epoch(self, loader: Iterable[Any], count: int) -> None:
         """`count` items make a batch."""
+        is_same = loader is self._loader and self._ahead is not None and bool(self._ahead.items)
+        if not (is_same and isinstance(loader, Iterator)):
+            self._ahead = None
+            if is_same and not reads_ahead_itself(loader):
+                report(
+                    "the last loop over this stream ended with a batch read ahead, which is "
+                    "dropped. If the stream goes on where it stopped, make one iterator of it and "
+                    "give batches that each time"
+                )
         self._loader, self._count, self._iterator = loader, count, None
-        self._has_ended, self._drawn, self._ahead = False, 0, None
+        self._has_ended, self._drawn = False, 0
 
     def drawn_at_target(self, otherwise: int) -> int:
         """For a loop whose batches do not begin with its epochs."""
@@ -136,20 +144,18 @@ class Cursor:
     def read_ahead(self) -> bool:
         """Takes the batch that the next `draw` will give, and says whether it is whole."""
         assert self._iterator is not None
-        is_trusted = self._has_read_ahead or reads_ahead_itself(self._loader)
-        generators = None if is_trusted else self._generators.state()
-        ahead = self._ahead = _Ahead(copy.deepcopy(self._loader_state()))
+        generators = None if reads_ahead_itself(self._loader) else self._generators.state()
+        ahead = self._ahead = self._ahead or _Ahead(copy.deepcopy(self._loader_state()))
         try:
-            ahead.items = list(take(self._iterator, self._count))
+            ahead.items += list(take(self._iterator, self._count - len(ahead.items)))
         except Exception as error:
             ahead.error = error
-        self._has_read_ahead = True
         if generators is not None and self._generators.have_moved(generators):
             raise InputError(
                 "this stream draws from the global random generators, so read_ahead would change "
                 "the run; give the stream a generator of its own, or leave that argument out"
             )
-        return len(ahead.items) == self._count
+        return len(ahead.items) >= self._count
 
     def _iterate(self) -> Iterator[Any]:
         return iter(self._loader) if self.indices is None else self.indices.iterate(self._loader)
@@ -164,10 +170,13 @@ class Cursor:
 
     def _take(self, count: int) -> list[Any]:
         assert self._iterator is not None
-        ahead, self._ahead = self._ahead, None
-        if ahead is not None and ahead.error is not None:
+        ahead, self._ahead = self._ahead or _Ahead(None), None
+        if ahead.error is not None:
             raise ahead.error
-        items = list(take(self._iterator, count)) if ahead is None else ahead.items
+        items, ahead.items = ahead.items[:count], ahead.items[count:]
+        # An earlier loop may have read ahead by more items.
+        self._ahead = ahead if ahead.items else None
+        items += take(self._iterator, count - len(items))
         if self.indices is not None:
             self.indices.note_draw(len(items))
         if self._first_items is not None and len(self._first_items) < _ITEMS_TO_KNOW_AGAIN:

@@ -171,15 +171,16 @@ class Gradients:
     def _groups_of(self, placement: Placement) -> list[_Group]:
         return [group for group in self._groups if group.placement == placement]
 
-    def _count_parameters(self) -> int:
-        return sum(len(group["params"]) for each in self._optimizers for group in each.param_groups)
+    def _identities(self) -> list[list[int]]:
+        groups = (group for each in self._optimizers for group in each.param_groups)
+        return [list(map(id, group["params"])) for group in groups]
 
     def _take_in_new_parameters(self) -> None:
-        if self._count_parameters() != self._count:
+        if self._identities() != self._sorted:
             self._sort_parameters()
 
     def _sort_parameters(self) -> None:
-        self._count = self._count_parameters()
+        self._sorted = self._identities()
         optimized = {
             id(parameter): parameter
             for optimizer in self._optimizers

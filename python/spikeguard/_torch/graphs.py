@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._errors import InputError
 from .gradients import Gradients
+from .tensors import is_device
 
 
 def refuse_capture(call: str) -> None:
@@ -26,15 +27,15 @@ class RefillCheck:
     def __init__(self) -> None:
         self._dropped: weakref.ref[Tensor] | None = None
         self._version = 0
-        # The last loss, and the one whose gradient was dropped.
-        self._loss: weakref.ref[Tensor] | None = None
-        self._loss_then: weakref.ref[Tensor] | None = None
-        self._has_loss = self._is_same_loss = False
+        # The memory and version of this batch's loss, and of the one whose gradient was dropped.
+        self._loss: tuple[weakref.ref[object], int] | None = None
+        self._loss_then: tuple[weakref.ref[object], int] | None = None
+        self._has_loss = False
 
     def note_loss(self, loss: object) -> None:
-        self._has_loss = True
-        self._is_same_loss = self._loss_then is not None and self._loss_then() is loss
-        self._loss = weakref.ref(loss) if isinstance(loss, Tensor) else None
+        self._has_loss, self._loss = True, None
+        if type(loss) is Tensor and is_device(loss.device) and not loss.is_inference():
+            self._loss = weakref.ref(loss.untyped_storage()), loss._version
 
     def before_dropping(self, gradients: Gradients) -> None:
         if (gradient := gradients.any_gradient()) is not None:
@@ -43,11 +44,12 @@ class RefillCheck:
 
     def before_verdict(self, gradients: Gradients) -> None:
         has_loss, self._has_loss = self._has_loss, False
-        if self._dropped is None or not has_loss:
+        if self._dropped is None or not has_loss or gradients.any_gradient() is not None:
             return
         old = self._dropped()
-        is_refilled = self._is_same_loss or (old is not None and old._version != self._version)
-        if is_refilled and gradients.any_gradient() is None:
+        # Unlike an operator, a replay leaves the version of what it writes alone.
+        is_replayed = self._loss is not None and self._loss == self._loss_then
+        if is_replayed or (old is not None and old._version != self._version):
             raise InputError(
                 "the pass has left no gradients, and seems to fill the tensors of an earlier one, "
                 "as a CUDA graph does; set gradients_in_place=True, so that the guard keeps them"

@@ -287,6 +287,7 @@ class Guard:
         # A step whose function has failed has taken the batch from the loop already.
         if self._loop is not None:
             self._loop.close_batch()
+        self._guarded.pass_on_logged()
         return self._guarded.judge(lambda: self._guarded.run.drop(reason))
 
     def announce_change(self) -> None:

@@ -192,10 +192,19 @@ class GuardedModel:
             self._refills.note_loss(value)
 
     def log(self, name: str, value: Number) -> None:
-        if self.values.logged or (isinstance(value, Tensor) and is_device(value.device)):
-            self.values.log(name, value)
+        number = value.detach() if isinstance(value, Tensor) else value
+        waits = isinstance(number, Tensor) and number.numel() == 1 and is_device(number.device)
+        # A name that the engine would refuse is refused now.
+        if (waits or self.values.logged) and isinstance(name, str) and name.isprintable():
+            self.values.log(name, number)
         else:
-            self.run.log(name, float(value))
+            self.pass_on_logged()
+            self.run.log(name, float(number))
+
+    def pass_on_logged(self) -> None:
+        """Before a row is written. Where that has no check, this waits for the device."""
+        for name, value in self.values.take_logged():
+            self.run.log(name, value)
 
     def put_off(self, interrupt: BaseException) -> None:
         """It takes effect once the verdict is carried out."""
@@ -295,8 +304,7 @@ class GuardedModel:
             self.begin_reading()
         self._is_reading = False
         observations = self.values.fill(self.gradients.end_check())
-        for name, value in self.values.take_logged():
-            self.run.log(name, value)
+        self.pass_on_logged()
         return observations
 
     def scaler_can_back_off(self) -> bool:
@@ -380,8 +388,12 @@ class GuardedModel:
         if not self.stack.can_hold_step([self._closures.hook]):
             return False
         self._closures.expect(())
-        with self.stepping(lr_scale):
-            self.stack.step_unless(is_held)
+        try:
+            with self.stepping(lr_scale):
+                self.stack.step_unless(is_held)
+        except BaseException as error:
+            # As where the step follows the verdict, the batch has counted by the time of the error.
+            self.put_off(error)
         return True
 
     def step_schedulers(self) -> None:

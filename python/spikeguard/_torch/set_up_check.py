@@ -22,7 +22,8 @@ _STEPS_TO_WATCH = 2
 
 _NO_GRADIENT = (
     "a verdict found a loss but no gradient, so it guards nothing. Either backward has not reached "
-    "the optimizer's parameters, or the optimizer has stepped or zeroed them already"
+    "the optimizer's parameters, or the optimizer has stepped or zeroed them already, or a CUDA "
+    "graph fills them and needs gradients_in_place"
 )
 
 

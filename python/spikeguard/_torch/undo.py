@@ -40,7 +40,7 @@ class Generators:
 
     def have_moved(self, since: dict[str, Any]) -> bool:
         def plain(state: dict[str, Any]) -> object:
-            tensors = [each.tolist() for each in (state["torch"], *state["devices"])]
+            tensors = [each.numpy().tobytes() for each in (state["torch"], *state["devices"])]
             return tensors, storable(state["numpy"]), state["python"]
 
         return plain(self.state()) != plain(since)

@@ -15,8 +15,10 @@ class RefillCheck {
  public:
   void note_loss(const at::Tensor& loss) {
     has_loss_ = true;
-    is_same_loss_ = loss_then_ && loss_then_->lock() == loss.getIntrusivePtr();
-    loss_.emplace(loss.getIntrusivePtr());
+    loss_.reset();
+    if (loss.is_cuda() && loss.has_storage() && !loss.is_inference()) {
+      loss_.emplace(loss.storage().getWeakStorageImpl(), loss._version());
+    }
   }
 
   /// Each of these two takes any one of the gradients, which is undefined if there is none.
@@ -30,7 +32,9 @@ class RefillCheck {
   void before_verdict(const at::Tensor& gradient) {
     if (!std::exchange(has_loss_, false) || !dropped_ || gradient.defined()) return;
     const auto old = dropped_->lock();
-    if (!is_same_loss_ && !(old && old->version_counter().current_version() != version_)) return;
+    // Unlike an operator, a replay leaves the version of what it writes alone.
+    const bool is_replayed = loss_ && loss_ == loss_then_;
+    if (!is_replayed && !(old && old->version_counter().current_version() != version_)) return;
     throw InputError(
         "the pass has left no gradients, and seems to fill the tensors of an earlier one, as a "
         "CUDA graph does; set gradients_in_place, so that the guard keeps them");
@@ -41,11 +45,11 @@ class RefillCheck {
 
   std::optional<Weak> dropped_;
   std::int64_t version_ = 0;
-  // The last loss, and the one whose gradient was dropped.
-  std::optional<Weak> loss_;
-  std::optional<Weak> loss_then_;
+  // The memory and version of this batch's loss, and of the one whose gradient was dropped.
+  using Mark = std::pair<c10::weak_intrusive_ptr<c10::StorageImpl>, std::int64_t>;
+  std::optional<Mark> loss_;
+  std::optional<Mark> loss_then_;
   bool has_loss_ = false;
-  bool is_same_loss_ = false;
 };
 
 }  // namespace spikeguard

@@ -66,9 +66,11 @@ Placement TorchGradients::placement_of(const std::string& name) const {
 }
 
 void TorchGradients::refresh() {
-  std::size_t count = 0;
-  for_each_optimized(optimizers_, [&](const at::Tensor&) { ++count; });
-  if (count == listed_) return;
+  std::vector<const void*> present;
+  present.reserve(listed_.size());
+  for_each_optimized(
+      optimizers_, [&](const at::Tensor& each) { present.push_back(each.unsafeGetTensorImpl()); });
+  if (present == listed_) return;
   const std::unordered_set<const void*> optimized = optimized_parameters(optimizers_);
   groups_ = {};
   for (auto& [name, parameter] : named_parameters(model_, optimizers_)) {
@@ -77,7 +79,7 @@ void TorchGradients::refresh() {
     group.names.push_back(std::move(name));
     group.parameters.push_back(std::move(parameter));
   }
-  listed_ = count;
+  listed_ = std::move(present);
 }
 
 const TorchGradients::Group& TorchGradients::group(Placement placement) const {

@@ -31,7 +31,7 @@ class TorchGradients final : public Gradients {
                  std::function<Placement(const std::string&)> placement,
                  std::function<bool()> are_all_as_before);
 
-  /// Takes in parameters that were added to an optimizer since the last call.
+  /// Takes in parameters that an optimizer has gained since the last call.
   void refresh();
   Placement placement_of(const std::string& name) const;
   /// Returns the values of `scalars`. With `scan_too`, the scans that the guard will ask for
@@ -67,7 +67,7 @@ class TorchGradients final : public Gradients {
   Optimizers optimizers_;
   std::function<Placement(const std::string&)> placement_;
   std::array<Group, 3> groups_;
-  std::optional<std::size_t> listed_;
+  std::vector<const void*> listed_;
   TensorScanner scanner_;
   std::array<std::optional<ScanResult>, 3> scanned_ahead_;
   Averaging averaging_;

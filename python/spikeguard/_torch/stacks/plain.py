@@ -108,8 +108,9 @@ def _can_be_held(optimizer: Optimizer, own_hooks: Collection[object]) -> bool:
         *module._global_optimizer_pre_hooks.values(),
         *module._global_optimizer_post_hooks.values(),
     )
-    step = vars(optimizer).get("step")
-    is_wrapped = step is not None and not hasattr(step, "_wrapped_by_lr_sched")
+    step: Any = vars(optimizer).get("step")
+    is_schedulers = hasattr(step, "_wrapped_by_lr_sched")
+    is_wrapped = step and not (is_schedulers and step.__wrapped__ is type(optimizer).step)
     if is_wrapped or any(each not in own_hooks for each in hooks):
         return False
     # A parameter's first step makes its state, held or not.
