@@ -6,6 +6,8 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import is_not
 from typing import Any, Literal, get_args
 
 import torch
@@ -171,22 +173,18 @@ class Gradients:
     def _groups_of(self, placement: Placement) -> list[_Group]:
         return [group for group in self._groups if group.placement == placement]
 
-    def _identities(self) -> list[list[int]]:
+    def _optimized(self) -> list[Tensor]:
         groups = (group for each in self._optimizers for group in each.param_groups)
-        return [list(map(id, group["params"])) for group in groups]
+        return list(chain.from_iterable(group["params"] for group in groups))
 
     def _take_in_new_parameters(self) -> None:
-        if self._identities() != self._sorted:
+        present = self._optimized()
+        if len(present) != len(self._sorted) or any(map(is_not, present, self._sorted)):
             self._sort_parameters()
 
     def _sort_parameters(self) -> None:
-        self._sorted = self._identities()
-        optimized = {
-            id(parameter): parameter
-            for optimizer in self._optimizers
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-        }
+        self._sorted = self._optimized()
+        optimized = {id(each): each for each in self._sorted}
         if not optimized:
             raise InputError("the optimizer has no parameters")
         named: list[tuple[str, Tensor]] = [
