@@ -146,8 +146,9 @@ class TestSteps:
         assert not guard.step(job.backward(job.data[6]) * math.nan).applied
         assert late not in job.optimizer.state
 
-    def test_an_interrupt_during_the_wait_comes_after_the_verdict(self):
-        job = Job().prepare()
+    @pytest.mark.parametrize(("name", "steps"), [("fused AdamW", 7), ("AdamW", 6)])
+    def test_an_interrupt_during_the_wait_leaves_a_whole_step_or_none(self, name, steps):
+        job = Job(optimizer_of=OPTIMIZERS[name]).prepare()
         guard = job.new_guard()
         for batch in job.data[:6]:
             guard.step(job.backward(batch))
@@ -159,8 +160,11 @@ class TestSteps:
         )
         with mock.patch.object(scan, "_scan", engine), pytest.raises(KeyboardInterrupt):
             guard.step(job.backward(job.data[6]))
-        assert guard.position.step == job.scheduler.last_epoch == 7
-        assert {int(each["step"]) for each in job.optimizer.state.values()} == {7}
+        assert guard.position.step == job.scheduler.last_epoch == steps
+        assert {int(each["step"]) for each in job.optimizer.state.values()} == {steps}
+        job.optimizer.zero_grad()
+        loss = job.backward(job.data[7])
+        assert guard.step(loss).loss == loss.item()
 
     def test_a_weight_that_is_refused_spoils_no_later_batch(self):
         job = Job().prepare()

@@ -1,6 +1,7 @@
 """What a healthy step waits for on one rank. test_device_ranks.py has the same for several."""
 
 import csv
+import weakref
 
 import pytest
 import torch
@@ -77,6 +78,16 @@ def test_no_row_is_written_between_a_check_and_the_callers_step(tmp_path):
             assert len(file.read_text().splitlines()[1:] if file.exists() else []) == number
             job.optimizer.zero_grad()
     assert len(file.read_text().splitlines()[1:]) == 4
+
+
+def test_a_check_holds_on_to_no_gradient():
+    job = Job().prepare()
+    guard = job.new_guard()
+    guard.observe(job.backward(job.data[0]))
+    gradient = weakref.ref(job.model[0].weight.grad)
+    assert guard.check().applied
+    job.optimizer.zero_grad()
+    assert gradient() is None
 
 
 def test_a_guard_that_is_off_reads_no_gradient(monkeypatch):

@@ -234,8 +234,7 @@ class GuardedModel:
         self._closures.expect(self.optimizers if verdict.applied else ())
         if verdict.applied:
             self._allow_step()
-        if not self.stack.why_not_check:
-            self.gradients.let_go()
+        self.gradients.let_go()
         return verdict
 
     def counts_as_step(self, verdict: Verdict) -> bool:

@@ -17,6 +17,7 @@ class Tallier:
     def __init__(self, guarded: GuardedModel) -> None:
         self._guarded = guarded
         self._sums = self._is_held = torch.empty(0)
+        self._has_queued_step = False
 
     def applies(self) -> bool:
         guarded = self._guarded
@@ -30,6 +31,7 @@ class Tallier:
         guarded = self._guarded
         scan, values = guarded.gradients.group_scan, guarded.values
         outputs = views_of(self._outputs(slots))
+        self._has_queued_step = False
         guarded.begin_reading()
         if not scan.reads_all or outputs.refused():
             return False
@@ -41,7 +43,8 @@ class Tallier:
         return True
 
     def queue_step(self, lr_scale: float) -> bool:
-        return self._guarded.step_unless(self._is_held, lr_scale)
+        self._has_queued_step = self._guarded.step_unless(self._is_held, lr_scale)
+        return self._has_queued_step
 
     def end(self) -> bytes:
         scan = self._guarded.gradients.group_scan.engine
@@ -50,6 +53,8 @@ class Tallier:
             scan.finish()
             return scan.tally()
         except (KeyboardInterrupt, SystemExit) as interrupt:
+            if not self._has_queued_step:
+                raise
             self._guarded.put_off(interrupt)
             scan.finish()
             return scan.tally()
