@@ -2,10 +2,9 @@
 
 import csv
 import math
-import os
-import signal
 import threading
 from functools import partial, wraps
+from itertools import chain, repeat
 from types import MethodType
 from unittest import mock
 
@@ -154,10 +153,7 @@ class TestSteps:
             guard.step(job.backward(batch))
         scan = guard._guarded.gradients.group_scan
         engine = mock.Mock(wraps=scan.engine)
-        interrupts = [signal.SIGINT]
-        engine.finish.side_effect = lambda: (
-            [os.kill(os.getpid(), interrupts.pop()) for _ in interrupts] or mock.DEFAULT
-        )
+        engine.finish.side_effect = chain([KeyboardInterrupt], repeat(mock.DEFAULT))
         with mock.patch.object(scan, "_scan", engine), pytest.raises(KeyboardInterrupt):
             guard.step(job.backward(job.data[6]))
         assert guard.position.step == job.scheduler.last_epoch == steps
