@@ -113,7 +113,6 @@ ScanResult StepScan::result(Placement placement) const {
   return result;
 }
 
-std::span<const double> StepScan::norms() const { return impl_->norms; }
 std::span<const double> StepScan::values() const { return impl_->values; }
 const Tally& StepScan::tally() const { return impl_->tally; }
 

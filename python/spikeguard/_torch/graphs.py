@@ -30,10 +30,9 @@ class RefillCheck:
         # The memory and version of this batch's loss, and of the one whose gradient was dropped.
         self._loss: tuple[weakref.ref[object], int] | None = None
         self._loss_then: tuple[weakref.ref[object], int] | None = None
-        self._has_loss = False
 
     def note_loss(self, loss: object) -> None:
-        self._has_loss, self._loss = True, None
+        self._loss = None
         if type(loss) is Tensor and is_device(loss.device) and not loss.is_inference():
             self._loss = weakref.ref(loss.untyped_storage()), loss._version
 
@@ -42,8 +41,7 @@ class RefillCheck:
             self._dropped, self._version = weakref.ref(gradient), gradient._version
             self._loss_then = self._loss
 
-    def before_verdict(self, gradients: Gradients) -> None:
-        has_loss, self._has_loss = self._has_loss, False
+    def before_verdict(self, has_loss: bool, gradients: Gradients) -> None:
         if self._dropped is None or not has_loss or gradients.any_gradient() is not None:
             return
         old = self._dropped()

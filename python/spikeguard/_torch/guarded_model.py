@@ -291,7 +291,7 @@ class GuardedModel:
         has_loss = any(each[0] == "loss" for each in values.observed)
         fetched = values.lay_out(settings, gradients.device())
         self.state.streams.hold_back_devices()
-        self._refills.before_verdict(gradients)
+        self._refills.before_verdict(has_loss, gradients)
         self.set_up.before_verdict(has_loss, gradients)
         if self.scaler is not None:
             self.scaler.unscale()

@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .compiled import CompileWatch
-from .undo import Buffers
 
 if TYPE_CHECKING:
     from .guarded_model import GuardedModel
@@ -63,7 +62,7 @@ class Passes:
 
     def _probe_aside(self, run_batch: Callable[[], None]) -> str:
         """The probe runs eagerly, so its pass does not count. It may not even fit in memory."""
-        guarded, buffers, origin = self._guarded, Buffers(self._model), ""
+        guarded, buffers, origin = self._guarded, self._guarded.buffers_aside, ""
         generators, observed = guarded.generators.state(), list(guarded.values.observed)
         buffers.save()
         self.is_aside = True

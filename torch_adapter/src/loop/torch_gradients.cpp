@@ -90,14 +90,17 @@ bool TorchGradients::has(Placement placement) const { return !group(placement).n
 
 std::span<const double> TorchGradients::fetch(std::span<const at::Tensor> scalars, bool scan_too) {
   scanned_ahead_ = {};
+  if (!scan_too) {
+    scanner_.scan({}, scalars);
+    return scanner_.scalars();
+  }
   std::vector<at::Tensor> all;
   for (const Group& each : groups_) {
-    if (!scan_too) break;
     for (const at::Tensor& parameter : each.parameters) all.push_back(parameter.grad());
   }
   const ScanResult result = scanner_.scan(all, scalars);
   std::span norms = scanner_.norms();
-  for (std::size_t i = 0; i < groups_.size() && scan_too; ++i) {
+  for (std::size_t i = 0; i < groups_.size(); ++i) {
     const std::size_t count = groups_[i].parameters.size();
     if (count == all.size()) {
       scanned_ahead_[i] = result;

@@ -62,7 +62,6 @@ class StepScan {
 
   /// `first_non_finite` counts through the whole list.
   ScanResult result(Placement placement) const;
-  std::span<const double> norms() const;
   std::span<const double> values() const;
   const Tally& tally() const;
 
