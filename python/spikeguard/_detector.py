@@ -28,6 +28,7 @@ class Detector:
     """A running mean and variance detector for one signal. It can be copied and pickled.
 
     `ranks` says how many such detectors judge each batch side by side; the limit widens with it.
+    The other keywords are those of :class:`.DetectorOptions`.
     """
 
     def __init__(self, *, ranks: int = 1, **options: Unpack[DetectorOptions]) -> None:
@@ -43,6 +44,7 @@ class Detector:
         return Judgement(*self._detector.update(float(value)))
 
     def state_dict(self) -> dict[str, Any]:
+        """What the detector has learnt, for `load_state_dict`."""
         return {"detector": self._detector.save()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

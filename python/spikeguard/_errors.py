@@ -3,6 +3,8 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
+from . import _engine
+
 if TYPE_CHECKING:
     from ._finding import Finding
     from ._verdict import Verdict
@@ -21,17 +23,19 @@ class RankFailure(Error):
 
 
 class TrainingSpikeException(Error):
-    """The action `raise`. Raised on every rank, after the batch went on record."""
+    """The guard has stopped the run. Raised on every rank, after the batch went on record."""
 
     verdict: Verdict
+    """The verdict on the batch at which the guard stopped the run."""
 
 
 class AnomalyError(Error):
     """`detect_anomaly` found where a NaN or infinity was born."""
 
     finding: Finding
+    """Where it was born."""
 
 
 def report(text: str) -> None:
     """Tells the user. Unless logging is set up otherwise, it goes to standard error."""
-    logging.getLogger("spikeguard").warning("spikeguard: %s", text)
+    logging.getLogger("spikeguard").warning("spikeguard: %s", _engine.printable(text))

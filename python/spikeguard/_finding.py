@@ -3,6 +3,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from . import _engine
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -37,4 +39,4 @@ class Finding:
         if self.shape:
             places = ", ".join(str(list(index)) for index in self.indices)
             text += f"; shape {list(self.shape)}, at {places}"
-        return f"{text}; it reaches {self.reaches}" if self.reaches else text
+        return _engine.printable(f"{text}; it reaches {self.reaches}" if self.reaches else text)

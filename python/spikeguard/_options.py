@@ -1,4 +1,8 @@
-"""Keyword options, named and nested as in an options file. The engine checks them."""
+"""The keyword options of the package, named and nested as in an options file.
+
+Each class here only describes the keys of a dictionary. Pass keywords and plain dictionaries, as in
+`Guard(model, optimizer, recover=True, loss={"threshold": 8})`. The engine checks them.
+"""
 
 from __future__ import annotations
 
@@ -19,77 +23,156 @@ PathLike = str | os.PathLike[str]
 
 
 class DetectorOptions(TypedDict, total=False):
+    """How a detector decides that a value is unusual. These are the keywords of `Detector`."""
+
     window: int
+    """How many recent values the spread is measured over. The default is 1024."""
     threshold: float
+    """How many standard deviations past the expected value a spike is. The default is 6."""
     warmup: int
+    """How many values are seen before a finite one can be flagged. The default is 4."""
     finite_only: bool
+    """On by default: any NaN or infinity is an event. Off, only infinity in the bad direction."""
     mode: Literal["min", "max"]
+    """Which direction is good: "min", the default, for a loss, and "max" for an accuracy."""
     atol: float | None
+    """If set, a spike must also be this far from the expected value."""
     rtol: float | None
+    """A spike must also be this share of the expected value away. Unset: 4% at threshold 6."""
     rule: Literal["adaptive", "lightning"]
+    """The default, "adaptive", is spikeguard's rule. "lightning" is that of `SpikeDetection`."""
 
 
 class SignalOptions(DetectorOptions, total=False):
+    """How one signal is judged. It also takes the keys of :class:`.DetectorOptions`."""
+
     on_spike: Action
+    """The action for every spike or non-finite value of this signal.
+
+    If it is unset, the guard clips a spike of the gradient norm and skips any other, but trains on
+    a spike that is slight or keeps coming back.
+    """
     on_drift: Action
+    """The action when the signal slowly gets worse: "observe", "rollback" or "raise"."""
     on_level_shift: Action
+    """The action when the signal jumps and stays worse: "observe", "rollback" or "raise"."""
 
 
 class SkipBudget(TypedDict, total=False):
+    """How many skips the guard accepts before it raises."""
+
     in_a_row: int
+    """The most skips in a row. The default is 20."""
     share: float
+    """The largest share of the last `window` batches that may be skipped. The default is 0.25."""
     window: int
+    """How many recent batches `share` refers to. The default is 200."""
 
 
 class RollbackOptions(TypedDict, total=False):
+    """How the guard goes back to a checkpoint or a snapshot."""
+
     lookback: int
+    """How many trained batches before the trouble are excluded with it. The default is 8."""
     max_attempts: int
+    """How often the guard tries at one trouble before it raises. The default is 3."""
     probation: int
+    """For this many batches after the undone steps are done again, a trouble counts as the same
+    one. The default is 20.
+    """
     lr_scale: float
+    """A factor on the learning rate after a rollback. The default is 1."""
     lr_batches: int
+    """For how many batches `lr_scale` applies. The default is 100."""
 
 
 class RecoveryOptions(TypedDict, total=False):
+    """How far the option `recover` goes."""
+
     budget: float
+    """How many extra forward and backward passes `recover` may spend for each batch of the run, on
+    top of 256. The default is 3.
+    """
     max_attempts: int
+    """How often in a row the guard goes back, with no cap on the rate lifted in between, before it
+    stops the run. The default is 6.
+    """
     signal: str
+    """One of `signals`, by which the model is judged where the loss says little."""
 
 
 class DataOrder(TypedDict, total=False):
+    """What fixes the order of the data. Files written under other values are refused."""
+
     seed: int | None
+    """The seed with which you shuffle the data."""
     global_batch_size: int | None
+    """The samples in one batch, over all ranks and micro-batches."""
     data_size: int | None
+    """The size of the dataset."""
 
 
 class Options(TypedDict, total=False):
+    """The keywords that `Guard`, `replay` and `tune` share."""
+
     config: PathLike | None
+    """An options file, such as `tune` writes. The other keywords override it."""
     preset: Literal["lightning"]
+    """Judges the loss by the rule of Lightning's `SpikeDetection`, and raises on a spike."""
     on_spike: Action
+    """Sets both `loss.on_spike` and `on_non_finite_gradient`, each where the action is allowed."""
     loss: SignalOptions
+    """How the loss is judged."""
     grad_norm: SignalOptions
+    """How the norm of the gradient is judged."""
     signals: Mapping[str, SignalOptions]
+    """Further values to judge, by the names under which you pass them to `observe` or `step`."""
     on_non_finite_gradient: Action
+    """One of "zero", "skip", "rollback" and "raise". The default is to skip the batch."""
     max_grad_norm: float | None
+    """If set, the averaged gradient of every step is clipped to this norm."""
     lookback: int
+    """How many earlier batches the action "raise" also excludes. The default is 0."""
     budget: SkipBudget
+    """How many skips the guard accepts before it raises."""
     rollback: RollbackOptions
+    """How the guard goes back to a checkpoint or a snapshot."""
 
 
 class RunOptions(Options, total=False):
+    """The keywords of `Guard`. It also takes those of :class:`.Options`."""
+
     directory: PathLike | None
+    """The run's folder, on rank 0's host. Without it nothing is stored."""
     excluded: PathLike | None
+    """Another run's excluded-batches file or folder, whose exclusions this run takes over."""
     data_order: DataOrder
+    """What fixes the order of the data, so that files of another order are refused."""
     enabled: bool
+    """If False, nothing is judged. Ranks still average, clip, omit exclusions and stop together."""
     watch: bool
+    """If True, the guard reports what it would do, and trains as if `enabled` were False."""
     recover: bool
+    """If True, the guard finds the cause of a trouble by experiment and mends that.
+
+    See :meth:`spikeguard.Guard.run`. Where the data cannot be read again, the guard restores older
+    weights, lets the data go on, and excludes the batches in between.
+    """
     recovery: RecoveryOptions
+    """The limits of `recover`."""
     tensorboard: bool
+    """If True, the guard writes TensorBoard's event files beside metrics.csv."""
     on_event: Callable[[Event], object] | None
+    """A function that gets each event on rank 0. All ranks wait while it runs."""
 
 
 class TrainerOptions(RunOptions, total=False):
+    """The options in Lightning and Transformers, together with those of :class:`.RunOptions`."""
+
     snapshot_every: int
+    """The steps between the copies of the state that are kept in memory. It needs `recover`."""
     snapshot_memory: int | None
+    """The most bytes that those copies may take on a rank. It needs `recover`."""
 
 
 def to_json(options: Mapping[str, object]) -> str:

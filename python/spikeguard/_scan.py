@@ -24,6 +24,8 @@ _per_thread = threading.local()
 
 
 class ScanResult(NamedTuple):
+    """What `scan` found in a list of tensors."""
+
     norm: float
     """The L2 norm of the finite elements."""
     non_finite: int

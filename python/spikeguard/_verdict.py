@@ -14,9 +14,13 @@ class Position:
     """Where a run stands: the next batch to draw, and the steps applied so far."""
 
     batch: int
+    """The index of the next batch. It counts from 0, through all epochs and skips."""
     step: int
+    """How many updates have been applied."""
     epoch: int
+    """The present epoch, counted from 0."""
     batch_in_epoch: int
+    """The index of the next batch within its epoch."""
 
 
 @dataclass(frozen=True)
@@ -24,18 +28,27 @@ class Event:
     """Something wrong with one signal in one batch. It prints as one sentence."""
 
     kind: EventKind
+    """One of "spike", "non_finite", "drift" and "level_shift"."""
     signal: str
-    """Empty for a batch that the program has dropped itself."""
+    """The value that was wrong: "loss", "grad_norm", a signal of yours, or "weights" for any state
+    of the model or the optimizer. Empty for a batch that the program has dropped itself.
+    """
     action: Action
+    """What the guard did about it; "observe" if it only reported it."""
     batch: int
+    """The index of the batch."""
     since_batch: int
     """Where a drift or level shift began; otherwise `batch`."""
     value: float
+    """The worst rank's value, or the mean of all ranks where only that was flagged."""
     expected: float
+    """What the detector had predicted for `value`."""
     limit: float
+    """The value past which an event begins."""
     ranks: list[int]
     """The ranks that flagged it; all ranks where only their mean was flagged."""
     host: str
+    """The worst rank's host; empty where only the mean was flagged."""
     micro_batch: int | None
     """The first micro-batch with a non-finite value, counted from 0, where there were several."""
     parameters: str
@@ -47,6 +60,7 @@ class Event:
     remedy: str
     """What to do next; empty where nothing is needed."""
     message: str
+    """The whole event as one sentence."""
     cause: Cause | None = None
     """Under `recover`, where the trouble came from."""
     dropped_samples: int = 0
@@ -65,9 +79,13 @@ class Rollback:
     """
 
     to_batch: int
+    """The next batch to draw at the point that the run goes back to."""
     first: int
+    """The first excluded batch."""
     last: int
+    """The last excluded batch."""
     attempt: int
+    """1 for the first try at this trouble."""
 
 
 @dataclass(frozen=True)
@@ -75,27 +93,33 @@ class Verdict:
     """The guard's decision on one batch. It is the same on every rank."""
 
     batch: int
+    """The index of the batch, counted from 0 at the start of the run."""
     applied: bool
     """Whether the optimizer steps on this batch."""
     action: Action
-    """The strongest action among the events; `observe` where there are none."""
+    """The strongest action among the events, or "observe" where there are none."""
     events: list[Event]
+    """All that was wrong with this batch; empty for an ordinary one."""
     loss: float
     """The weighted mean of the finite losses of all ranks; NaN where there are none."""
     grad_norm: float
     """The norm of the averaged gradient before `max_grad_norm` clips it; NaN if not measured."""
     lr_scale: float
-    """What the learning rate is multiplied by in this step: 1, except under a cut or a cap."""
+    """The factor on the rate in this step: 1, unless a rollback or `recover` has lowered it."""
     excluded: bool
     """The batch was already excluded."""
     overflow: bool
     """A loss scaler overflowed. The batch is dropped, and is no event."""
     stop: Stop | None
+    """Why the loop should end here: "end_of_data", "uneven_data" or "requested"; else None."""
     rollback: Rollback | None
+    """Where the run goes back to, if the action is "rollback"."""
     reason: str
     """Why the loop stops, or why the guard acts as the events alone would not have it."""
     cause: Cause | None = None
-    """Under `recover`, where a trouble in this batch came from."""
+    """Under `recover`, where a trouble in this batch came from: "hardware", "samples", "data",
+    "state" or "recipe".
+    """
     dropped_samples: int = 0
     """How many broken samples were left out of it, on all ranks together."""
 

@@ -136,6 +136,7 @@ void bind_guard(nb::module_& module) {
            })
       .def("finish_epochs", &PythonRun::finish_epochs)
       .def("finish", &PythonRun::finish)
+      .def("note_exit", &PythonRun::note_exit, nb::arg().none())
       .def("save_checkpoint", &PythonRun::save_checkpoint)
       .def("folder", &PythonRun::folder)
       .def("stopped", &PythonRun::stopped)

@@ -108,8 +108,9 @@ NB_MODULE(_engine, module) {
   module.attr("version") = SPIKEGUARD_VERSION;
   module.def("replace_file", &spikeguard::replace_file);
   module.def("sync_name", &spikeguard::sync_name, nb::call_guard<nb::gil_scoped_release>());
-  module.def("printable", [](const std::filesystem::path& text) {
-    return spikeguard::printable(text.native());
+  module.def("printable", [](const nb::str& text) {
+    const nb::bytes bytes(text.attr("encode")("utf-8", "backslashreplace"));
+    return spikeguard::printable({bytes.c_str(), bytes.size()});
   });
   module.def("read_text", [](const std::filesystem::path& file) {
     return to_text(spikeguard::read_text_file(file));

@@ -1,12 +1,15 @@
 // What a restart keeps of the log that it cuts back.
 
+#include <random>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include <boost/test/unit_test.hpp>
 
 #include "engine/support/file_checks.hpp"
 #include "engine/support/logged_job.hpp"
+#include "spikeguard/detail/run_folder.hpp"
 
 namespace spikeguard {
 BOOST_AUTO_TEST_SUITE(earlier_logs)
@@ -85,7 +88,7 @@ BOOST_FIXTURE_TEST_CASE(a_resume_keeps_a_copy_only_if_asked, Restarted) {
   }
 }
 
-BOOST_FIXTURE_TEST_CASE(a_rollback_to_batch_0_keeps_no_copy, Restarted) {
+BOOST_FIXTURE_TEST_CASE(a_rollback_to_batch_0_keeps_its_rows_and_no_copy_of_the_log, Restarted) {
   const std::string state = train_past_a_checkpoint();
   LoggedJob job(folder.path());
   const std::string at_start = job.guard->save();
@@ -96,7 +99,58 @@ BOOST_FIXTURE_TEST_CASE(a_rollback_to_batch_0_keeps_no_copy, Restarted) {
     job.train_to(4);
   }
   BOOST_TEST(logged_batches(folder / "metrics.csv") == batches_before(4));
-  BOOST_TEST(copies() == 0U);
+  BOOST_TEST(!std::filesystem::exists(folder / "earlier/metrics-1.csv"));
+  BOOST_TEST(logged_batches(folder / abandoned_rows_file(job.guard->rollbacks())) ==
+             batches_before(4));
+}
+
+BOOST_AUTO_TEST_CASE(abandoned_rows_are_kept_whole_or_their_loss_is_told_and_the_run_goes_on) {
+  for (const Fault fault : {Fault::error, Fault::full_disk}) {
+    for (int operation = 0;; ++operation) {
+      const ScratchFolder folder;
+      FaultyFiles files;
+      LoggedJob job(folder.path(), files);
+      job.train_to(3);
+      const std::string state = job.guard->save();
+      job.train_to(6);
+      job.guard->load(state);
+      files.fail(fault, operation);
+      job.log.cut_back();
+      const bool has_failed = files.failed();
+      files.fail(fault, -1);
+      job.train_to(8);
+      BOOST_TEST(logged_batches(folder / "metrics.csv") == batches_before(8));
+      const auto kept = folder / abandoned_rows_file(job.guard->rollbacks());
+      if (std::filesystem::exists(kept)) {
+        BOOST_TEST(logged_batches(kept) == "3 4 5");
+        BOOST_TEST(parse_metrics(get_file(kept), kept).lines.front().has_version);
+      } else {
+        BOOST_TEST(job.says("will lack the batches that were abandoned"));
+      }
+      if (!has_failed) break;
+    }
+  }
+}
+
+BOOST_AUTO_TEST_CASE(the_events_of_a_row_are_read_back_as_they_were_written) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 200; ++trial) {
+    Verdict verdict{.dropped_samples = static_cast<std::int64_t>(random() % 3)};
+    for (auto count = random() % 4; count > 0; --count) {
+      const bool is_transient = random() % 4 == 0;
+      verdict.events.push_back({.kind = static_cast<EventKind>(random() % 4),
+                                .signal = random() % 2 == 0 ? "loss" : "my signal: z",
+                                .action = static_cast<Action>(is_transient ? 0 : random() % 6),
+                                .transient = is_transient});
+    }
+    const bool is_announced = random() % 2 == 0;
+    const ShortEvents read = parse_short_events(events_in_short(verdict, is_announced));
+    const auto words = [](const Event& each) {
+      return std::tuple(each.signal, each.kind, each.action, each.transient);
+    };
+    BOOST_TEST(std::ranges::equal(read.events, verdict.events, {}, words, words));
+    BOOST_TEST(read.is_announced == is_announced);
+  }
 }
 
 BOOST_AUTO_TEST_CASE(no_fault_loses_the_old_log) {

@@ -228,6 +228,16 @@ BOOST_FIXTURE_TEST_CASE(a_missing_or_unwritable_file_is_bad_input, OnDisk) {
   BOOST_TEST(throws_saying<InputError>("Not a directory", [&] { open(); }));
 }
 
+BOOST_FIXTURE_TEST_CASE(a_huge_file_is_refused_with_its_limit, OnDisk) {
+  put_file(file, "");
+  std::filesystem::resize_file(file, std::uint64_t{3} << 30U);  // sparse
+  BOOST_TEST(throws_saying<InputError>("limit of 512 MiB", [&] { read_exclusions(file); }));
+  BOOST_TEST(throws_saying<InputError>("limit of 512 MiB", [&] { open(); }));
+  BOOST_TEST(throws_saying<InputError>("limit of 64 MiB", [&] { read_text_file(file); }));
+  // A device has no size to look at.
+  BOOST_TEST(throws_saying<InputError>("limit of 64 MiB", [&] { read_text_file("/dev/zero"); }));
+}
+
 BOOST_FIXTURE_TEST_CASE(a_line_that_would_not_load_is_never_written, OnDisk) {
   const std::array<ExclusionLine, 2> lines{ExcludeLine{{1, 2}}, ExcludeLine{{-1, 0}}};
   BOOST_TEST(throws_saying<InputError>("first is -1", [&] { open().append(lines); }));

@@ -5,6 +5,8 @@
 
 #include <boost/test/unit_test.hpp>
 
+#include "spikeguard/detail/json.hpp"
+
 namespace spikeguard {
 BOOST_AUTO_TEST_SUITE(text)
 
@@ -15,6 +17,15 @@ BOOST_AUTO_TEST_CASE(control_characters_cannot_reach_a_terminal) {
   BOOST_TEST(printable("\xc0\xaf\xed\xa0\x80\xe6\x90z") == "\\xc0\\xaf\\xed\\xa0\\x80\\xe6\\x90z");
   BOOST_TEST(printable("größe 損失") == "größe 損失");
   BOOST_TEST(excerpt("ööö", 3) == "ö...");
+}
+
+BOOST_AUTO_TEST_CASE(marks_that_turn_the_text_around_are_spelt_out_everywhere) {
+  // U+202E and U+009B, in pieces that no editor takes for those characters.
+  const std::string text = std::string("ö\xe2\x80") + "\xae" + "\xc2\x9b";
+  BOOST_TEST(printable(text) == "ö\\xe2\\x80\\xae\\xc2\\x9b");
+  BOOST_TEST(csv_text(text) == printable(text));
+  BOOST_TEST(dump_json(text) == "\"ö\\u202e\\u009b\"");
+  BOOST_TEST(parse_json(dump_json(text), "it").get<std::string>() == text);
 }
 
 BOOST_AUTO_TEST_CASE(ranks_are_named_in_runs) {

@@ -213,3 +213,18 @@ def test_monitor_names_nested_inputs_and_feeds_the_log_and_a_detector(tmp_path):
     assert [event.signal for event in verdict.events] == ["act_max"]
     with (tmp_path / "metrics.csv").open() as log:
         assert float(list(csv.DictReader(log))[-1]["act/0['x'][0]"]) == 500
+
+
+def test_a_modules_name_cannot_steer_the_terminal(caplog):
+    name = "a\x1b[2J\u202e\0"
+    model = nn.Sequential()
+    model.add_module(name, Apply(torch.log))
+    with pytest.raises(spikeguard.AnomalyError) as raised, spikeguard.detect_anomaly(model):
+        model(-torch.ones(2))
+    assert raised.value.finding.module == name
+    monitor = spikeguard.Monitor(model, warn_above=1)
+    with monitor:
+        model(torch.full((2,), 1e-9))
+    monitor.report()
+    for text in (str(raised.value), caplog.messages[-1]):
+        assert r"a\x1b[2J\xe2\x80\xae\x00" in text

@@ -9,11 +9,16 @@
 
 #include "decide/sequence.hpp"
 #include "spikeguard/detail/adapter.hpp"
+#include "spikeguard/detail/run_folder.hpp"
 
 namespace spikeguard {
 namespace {
 
-std::string what_happened(const Event& event) {
+constexpr std::string_view overflow_in_short = "overflow";
+constexpr std::string_view announced_in_short = "change announced";
+constexpr std::string_view transient_in_short = "transient";
+
+std::string what_happened(const Event& event, std::string_view unit = "batch") {
   if (is_dropped(event)) return "the program has dropped it";
   if (event.signal == weights_name) return "the weights are not finite";
   if (is_non_finite_gradient(event)) return "a gradient is not finite";
@@ -24,12 +29,12 @@ std::string what_happened(const Event& event) {
     case EventKind::spike:
       return fmt::format("{} spiked to {:.4g}", signal, event.value);
     case EventKind::drift:
-      return fmt::format("{} has drifted since batch {} to {:.4g}", signal, event.since_batch,
+      return fmt::format("{} has drifted since {} {} to {:.4g}", signal, unit, event.since_batch,
                          event.value);
     case EventKind::level_shift:
       break;
   }
-  return fmt::format("{} has stayed since batch {} at a new level of {:.4g}", signal,
+  return fmt::format("{} has stayed since {} {} at a new level of {:.4g}", signal, unit,
                      event.since_batch, event.value);
 }
 
@@ -65,10 +70,7 @@ std::string what_became_of(const Event& event, bool watched) {
 }
 
 std::string event_and_place(const Event& event) {
-  std::string text =
-      fmt::format("batch {}: {}{}", event.batch, what_happened(event), where_it_happened(event));
-  if (!event.origin.empty()) text += "; it began as " + printable(event.origin);
-  return text;
+  return fmt::format("batch {}: {}", event.batch, describe_trouble(event));
 }
 
 std::string advice_of(const Event& event) {
@@ -133,6 +135,12 @@ std::string advice_on_level(const Trouble& trouble, const History& history) {
 }
 
 }  // namespace
+
+std::string describe_trouble(const Event& event, std::string_view unit) {
+  std::string text = what_happened(event, unit) + where_it_happened(event);
+  if (!event.origin.empty()) text += "; it began as " + printable(event.origin);
+  return text;
+}
 
 std::string advice_on(const Trouble& trouble, const History& history) {
   const Event& event = trouble.event;
@@ -240,7 +248,7 @@ std::string name_samples(const RecoveryLine& line, std::size_t most) {
       text += fmt::format("sample {}", *sample.index);
       continue;
     }
-    text += fmt::format("place {}", sample.place);
+    text += fmt::format("the sample at place {}", sample.place);
     if (sample.micro_batch > 0) text += fmt::format(" of micro-batch {}", sample.micro_batch);
     if (line.rank_count > 1) text += fmt::format(" on rank {}", sample.rank);
   }
@@ -296,19 +304,44 @@ std::string excluded_in_short(const Event& event) {
   return fmt::format("excluded: {} {}", event.signal, to_string(event.kind));
 }
 
-std::string events_in_short(const Verdict& verdict) {
+std::string events_in_short(const Verdict& verdict, bool is_announced) {
   if (verdict.excluded) return "excluded";
-  if (verdict.overflow) return "overflow";
-  std::string text;
+  if (verdict.overflow) return std::string(overflow_in_short);
+  std::vector<std::string> parts;
+  if (is_announced) parts.emplace_back(announced_in_short);
   if (verdict.dropped_samples > 0)
-    text = fmt::format("dropped samples: {}", verdict.dropped_samples);
+    parts.push_back(fmt::format("dropped samples: {}", verdict.dropped_samples));
   for (const Event& event : verdict.events) {
     if (is_dropped(event)) return "dropped by the program: skip";
-    text +=
-        fmt::format("{}{} {}: {}", text.empty() ? "" : "; ", event.signal, to_string(event.kind),
-                    event.transient ? "transient" : to_string(event.action));
+    parts.push_back(fmt::format("{} {}: {}", event.signal, to_string(event.kind),
+                                event.transient ? transient_in_short : to_string(event.action)));
   }
-  return text;
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+ShortEvents parse_short_events(std::string_view text) {
+  ShortEvents found;
+  while (!text.empty()) {
+    const std::string_view part = text.substr(0, text.find("; "));
+    text.remove_prefix(std::min(text.size(), part.size() + 2));
+    found.is_overflow = found.is_overflow || part == overflow_in_short;
+    found.is_announced = found.is_announced || part == announced_in_short;
+    const std::size_t colon = part.rfind(": ");
+    const std::size_t blank = part.substr(0, colon).rfind(' ');
+    if (colon == std::string_view::npos || blank == std::string_view::npos) continue;
+    const std::string_view done = part.substr(colon + 2);
+    try {
+      found.events.push_back(
+          {.kind = parse_event_kind(part.substr(blank + 1, colon - blank - 1)),
+           .signal = std::string(part.substr(0, blank)),
+           .action = done == transient_in_short ? Action::observe : parse_action(done),
+           .transient = done == transient_in_short});
+    } catch (const InputError&) {
+      // Such as "dropped samples: 2".
+      continue;
+    }
+  }
+  return found;
 }
 
 }  // namespace spikeguard

@@ -34,7 +34,7 @@ std::string describe_giving_up(std::string_view why, std::string_view why_not,
                                std::string_view layer);
 
 /// The `events` cell of metrics.csv.
-std::string events_in_short(const Verdict& verdict);
+std::string events_in_short(const Verdict& verdict, bool is_announced);
 /// The same for a batch that is passed over because this event had it skipped.
 std::string excluded_in_short(const Event& event);
 

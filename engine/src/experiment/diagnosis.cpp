@@ -176,7 +176,7 @@ Diagnosis Diagnoser::of_unconfirmed(const Suspects& suspects) {
     // A sound model can still run wild on a sample that lies far outside all others.
     if (are_finite && by_the_known_batch(0).cause == Cause::data) return not_singled_out(true);
     if (!are_finite && means_.has_returned_for_it) return not_singled_out(false);
-    return answer(go_back, Cause::state, "older weights bear the same samples");
+    return answer(go_back, Cause::state, "older weights have no trouble with the same samples");
   }
   if (auto fault = lasting_fault(0)) return *fault;
   return not_singled_out(are_finite);
@@ -185,7 +185,8 @@ Diagnosis Diagnoser::of_unconfirmed(const Suspects& suspects) {
 Diagnosis Diagnoser::not_singled_out(bool is_finite) const {
   return is_finite
              ? answer(train_on, Cause::data,
-                      "no sample is absurd by itself and under all weights, so this is hard data")
+                      "no single sample was far off under both the present and older weights, so "
+                      "this is hard data")
              : answer(skip, Cause::samples,
                       "no samples could be singled out, which takes the argument select unless "
                       "they are the rows of the batch's tensors");
@@ -310,9 +311,11 @@ Diagnosis Diagnoser::of_spike(const Trouble* spike, double loss) {
     return transient(std::move(ranks));
   }
   if (means_.asks_only_hardware || means_.has_own_signal) return {};
-  if (is_gross && means_.older &&
-      trials_.mean_over_ranks(trials_.evaluate_plan(means_.older)) < loss / 10) {
-    return answer(go_back, Cause::state, "older weights bear the same batch");
+  if (is_gross && means_.older) {
+    const double then = trials_.mean_over_ranks(trials_.evaluate_plan(means_.older));
+    trials_.log_probe(loss, then);
+    if (then < loss / 10)
+      return answer(go_back, Cause::state, "older weights have no trouble with the same batch");
   }
   const double level = means_.progress.level();
   Diagnosis diagnosis = by_the_known_batch(std::isfinite(level) ? loss - level : 0);
@@ -332,6 +335,8 @@ Diagnosis Diagnoser::by_the_known_batch(double excess) {
   const double own =
       mean_of(trials_.evaluate(Part{.held = Held::known}).value()) - means_.known->loss;
   const double worse = trials_.mean_over_ranks(own);
+  const double then = trials_.mean_over_ranks(means_.known->loss);
+  trials_.log_probe(then + worse, then);
   if (worse <= notable) {
     return answer(train_on, Cause::data,
                   "the model is as good as ever on a known batch, so this is hard data");

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "agree/exchange.hpp"
+#include "spikeguard/detail/run_folder.hpp"
 
 namespace spikeguard {
 namespace {
@@ -192,6 +193,11 @@ bool Trials::holds_the_samples_of(const RecoveryLine& line) {
     return batch_.user_selects() || batch_.size(sample.micro_batch) == sample.of;
   };
   return ranks_where(!std::ranges::all_of(line.samples, is_there)).empty();
+}
+
+void Trials::log_probe(double now, double under_older_weights) {
+  run_.log(std::string(probe_column), now);
+  run_.log(std::string(older_probe_column), under_older_weights);
 }
 
 void Trials::keep_as_known() {

@@ -74,6 +74,8 @@ class Trials {
   bool holds_the_samples_of(const RecoveryLine& line);
   /// Keeps a micro-batch of this pass, with the generators that it began with. Local.
   void keep_as_known();
+  /// Puts the mean losses of the same data into the batch's row, as evidence for the user. Local.
+  void log_probe(double now, double under_older_weights);
 
   /// Each rank's numbers, in rank order.
   std::vector<std::vector<double>> share(std::span<const double> own);

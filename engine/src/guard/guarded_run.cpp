@@ -83,6 +83,7 @@ Verdict GuardedRun::State::judge(GuardedRun& run, const std::function<Verdict()>
   } catch (const TrainingSpikeException& raised) {
     carry_out(raised.verdict());
     run.end_batch();
+    status.note_ending(RunStatus::Ending::raised, raised.what());
     // Only `recover` both goes back and raises, to leave the best state.
     if (raised.verdict().rollback && saves_at_stop) run.save_checkpoint();
     // A launcher ends all ranks when the first one exits, which must not cut off rank 0's row.
@@ -91,6 +92,9 @@ Verdict GuardedRun::State::judge(GuardedRun& run, const std::function<Verdict()>
     throw;
   } catch (const std::exception& error) {
     GuardInternals::forget_batch(guard);
+    if (dynamic_cast<const Error*>(&error) != nullptr) {
+      status.note_ending(RunStatus::Ending::failed, error.what());
+    }
     // A caller that gets its own error back may go on with the batch.
     if (dynamic_cast<const Error*>(&error) != nullptr || adapter.failure_text(error)) {
       undo();
@@ -170,6 +174,7 @@ void GuardedRun::State::undo(bool keeps_generators) {
 void GuardedRun::State::carry_out(const Verdict& verdict) {
   // Without `recover`, the check has done that.
   if (recovery) GuardInternals::announcer(guard).announce(verdict);
+  status.note_verdict();
   note_ending(verdict);
   passed_in_a_row = 0;
   if (!verdict.excluded && verdict.stop != Stop::uneven_data) unanswered_fault.reset();
@@ -187,12 +192,12 @@ void GuardedRun::State::carry_out(const Verdict& verdict) {
   const bool is_in_place = goes_back_in_place();
   batch_is_open = false;
   if (!verdict.applied && !verdict.events.empty()) adapter.on_refusal(verdict);
-  if (verdict.rollback && !is_in_place) return roll_back(*verdict.rollback);
   log.begin_row(verdict, loss_weight);
-  if (verdict.rollback) go_back_in_place(verdict);
+  if (verdict.rollback) is_in_place ? go_back_in_place(verdict) : roll_back(*verdict.rollback);
 }
 
 void GuardedRun::State::roll_back(const Rollback& rollback) {
+  log.end_row();
   points.roll_back(rollback);
   rolled_back = true;
   forget_what_was_loaded_over();
@@ -214,7 +219,7 @@ void GuardedRun::State::forget_what_was_loaded_over() {
 void GuardedRun::State::note_rate(const Verdict& verdict) {
   if (verdict.applied && recovery) recovery->learn_rate(verdict.batch);
   if (!verdict.applied || !log.has_row()) return;
-  if (const auto rate = adapter.learning_rate()) log.set_rate(*rate * verdict.lr_scale);
+  if (const auto rate = adapter.learning_rate()) log.set_rate(*rate, verdict.lr_scale);
 }
 
 void GuardedRun::apply(const Verdict& verdict, const Pass& pass) {
@@ -338,6 +343,7 @@ void GuardedRun::or_fail_together(const std::function<void()>& work) {
     failure = state_->adapter.failure_text(error);
     if (!failure) throw;
   }
+  state_->status.note_ending(RunStatus::Ending::failed, *failure);
   guard().fail(*failure);
 }
 
@@ -347,6 +353,10 @@ void GuardedRun::sync_log() { state_->log.sync(); }
 
 std::filesystem::path GuardedRun::folder() const {
   return GuardInternals::record(guard()).folder();
+}
+
+void GuardedRun::note_exit(std::optional<std::string> error) {
+  state_->status.note_exit(std::move(error));
 }
 
 void GuardedRun::tell(std::string_view text) const {

@@ -95,6 +95,7 @@ void GuardedRun::finish() {
   if (const auto fault = std::exchange(state_->unanswered_fault, std::nullopt)) {
     state_->raise_for_state(*fault);
   }
+  if (!state_->stopped) state_->status.note_ending(RunStatus::Ending::finished);
 }
 
 bool GuardedRun::stopped() const { return state_->stopped; }
@@ -104,6 +105,7 @@ const Verdict& GuardedRun::ending() const { return state_->ending; }
 void GuardedRun::State::note_ending(const Verdict& verdict) {
   if (verdict.stop != Stop::none) ending = verdict;
   stopped = stopped || verdict.stop == Stop::requested;
+  if (verdict.stop == Stop::requested) status.note_ending(RunStatus::Ending::stopped);
   // What such a check has found in the state is dropped with its batch.
   if (verdict.stop == Stop::uneven_data) GuardInternals::doubt_weights(guard);
 }

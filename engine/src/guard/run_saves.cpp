@@ -113,7 +113,7 @@ void GuardedRun::require_finite_state() {
   tell(fmt::format("at step {}, {}", run.guard.position().step, *fault));
 }
 
-void GuardedRun::State::raise_for_state(const std::string& fault) const {
+void GuardedRun::State::raise_for_state(const std::string& fault) {
   if (!may_intervene(guard.options())) return;
   const Position& position = guard.position();
   Verdict verdict{.batch = std::max<std::int64_t>(position.batch - 1, 0),
@@ -126,6 +126,7 @@ void GuardedRun::State::raise_for_state(const std::string& fault) const {
                                              .batch = verdict.batch,
                                              .since_batch = verdict.batch,
                                              .remedy = verdict.reason});
+  status.note_ending(RunStatus::Ending::raised, verdict.reason);
   throw TrainingSpikeException(std::move(verdict));
 }
 

@@ -9,6 +9,7 @@
 #include "guard/recovery.hpp"
 #include "guard/state_scan.hpp"
 #include "record/batch_log.hpp"
+#include "record/status_file.hpp"
 #include "recovery/restore_points.hpp"
 #include "spikeguard/detail/adapter.hpp"
 
@@ -26,7 +27,8 @@ struct GuardedRun::State {
         scan([this](Scanned scanned) { return adapter.non_finite_tensors(scanned); }),
         points(guard, communicator, adapter.state(), scan, settings,
                GuardInternals::record(guard).files()),
-        log(guard, communicator, settings.tensorboard, settings.log_ranks) {
+        log(guard, communicator, settings.tensorboard, settings.log_ranks),
+        status(guard, communicator, points.are_on()) {
     // By the time of a check, the batch's own forward pass may have spoilt the live buffers.
     GuardInternals::scan_state_with(guard,
                                     [this] { return scan.first_fault(Scanned::remembered); });
@@ -58,7 +60,7 @@ struct GuardedRun::State {
   void note_rate(const Verdict& verdict);
   void note_loaded_state();
   void settle_exemptions();
-  void raise_for_state(const std::string& fault) const;
+  void raise_for_state(const std::string& fault);
   bool goes_back_in_place() const { return recovery && !(batch_is_open && can_reread); }
   const Exclusions& record() const { return GuardInternals::record(guard).exclusions(); }
 
@@ -70,6 +72,7 @@ struct GuardedRun::State {
   StateScan scan;
   RestorePoints points;
   BatchLog log;
+  StatusFile status;
   std::optional<Recovery> recovery;
 
   // Nothing was trained, saved or resumed yet, so the user may still be loading weights.

@@ -50,6 +50,7 @@ std::optional<Verdict> StateReview::after_refusals(const Event& event, Trials* t
     const double then =
         trials->mean_over_ranks(trials->evaluate_plan(anchor_slot() ? anchor_slot() : older));
     const double now = trials->mean_over_ranks(trials->evaluate_plan());
+    trials->log_probe(now, then);
     const double halfway = (now + progress_.best()) / 2;
     if (!std::isfinite(then) || then >= halfway) return std::nullopt;
   } else if (is_of_the_data(event)) {
@@ -77,6 +78,7 @@ Verdict StateReview::after_sudden_damage(const Event& event, const std::string& 
     least = loss;
     damage.better = point;
   }
+  if (std::isfinite(least)) trials->log_probe(trials->mean_over_ranks(trials->own_loss()), least);
   return go_back(damage, event, why, true).value();
 }
 
@@ -136,7 +138,7 @@ void StateReview::begin_run() {
   const std::string why =
       differs[0] == 0 ? "the run on record gave up"
                       : fmt::format("the run on record had a learning rate of {:.6g}", then);
-  set_cap(std::nullopt, why + ", so all is judged anew");
+  set_cap(std::nullopt, fmt::format("{}, so {}", why, judged_anew));
   take_back_exclusions(why);
 }
 

@@ -19,7 +19,7 @@ using Kind = RecoveryLine::Kind;
 constexpr int most_for_growth = 3;
 constexpr int inquiries_on_new_data = 3;
 constexpr double most_early_growth = 4;
-constexpr std::string_view stalled = "it has stalled";
+constexpr std::string_view stalled = "it has made no progress";
 constexpr std::string_view no_better = "a lower rate has done no better on the same batches";
 
 StateReview::StateReview(Guard& guard, Communicator& communicator, detail::Adapter& adapter,
@@ -143,7 +143,7 @@ void StateReview::part_from_record(const std::string& why) {
   const Exclusions& record = record_.exclusions();
   if (record.covered_until() <= batch_ + 1) return;
   set_cap(batch_ <= early ? std::nullopt : record.cap_at(batch_),
-          why + ", so this is another run, and all is judged anew");
+          fmt::format("{}, so this is another run, and {}", why, judged_anew));
   take_back_exclusions("this is another run");
   follows_ = !detail::may_intervene(guard_.options());
 }
@@ -273,7 +273,9 @@ std::optional<Verdict> StateReview::go_on_inquiring(std::int64_t step, Trials& t
   const Progress::Point anchor = progress_.trusted().back();
   trials.measure();
   const double older_loss = trials.mean_over_ranks(trials.evaluate_plan(anchor_slot()));
-  Inquiry::Answer answer = inquiry.add(trials.mean_over_ranks(trials.own_loss()), older_loss);
+  const double loss = trials.mean_over_ranks(trials.own_loss());
+  trials.log_probe(loss, older_loss);
+  Inquiry::Answer answer = inquiry.add(loss, older_loss);
   if (answer == open) return std::nullopt;
   const bool anchor_is_poor = inquiry.mean_then() > progress_.best() + (progress_.scale() / 8);
   if (anchor_is_poor && !has_moving_data(record_.exclusions()) &&

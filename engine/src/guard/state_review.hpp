@@ -6,6 +6,7 @@
 #include "decide/return_plan.hpp"
 #include "experiment/diagnosis.hpp"
 #include "experiment/growth.hpp"
+#include "record/shared_record.hpp"
 #include "recovery/restore_points.hpp"
 
 namespace spikeguard {

@@ -12,6 +12,7 @@
 #include "record/metrics_text.hpp"
 #include "spikeguard/detail/adapter.hpp"
 #include "spikeguard/detail/options.hpp"
+#include "spikeguard/detail/run_folder.hpp"
 #include "storage/writer_lock.hpp"
 
 namespace spikeguard {
@@ -108,7 +109,8 @@ void BatchLog::begin_row(const Verdict& verdict, double own_weight) {
   if (verdict.stop == Stop::uneven_data) return;
   if (!directory_.empty()) {
     begin_at(verdict.batch);
-    row_ = {.batch = verdict.batch, .events = events_in_short(verdict)};
+    const bool is_announced = verdict.applied && GuardInternals::findings(guard_).is_announced;
+    row_ = {.batch = verdict.batch, .events = events_in_short(verdict, is_announced)};
     // The row of the skip itself was cut off by a resume, or a kill came before it.
     const SkipLine* skip = verdict.excluded
                                ? GuardInternals::record(guard_).exclusions().skip_at(verdict.batch)
@@ -146,6 +148,11 @@ void BatchLog::add_ranks(double own_weight) {
     }
     if (values[0] > 0) row_->values.emplace_back("weight" + suffix, values[0]);
   }
+}
+
+void BatchLog::set_rate(double scheduled, double scale) {
+  row_->values.emplace_back(rate_column, scheduled * scale);
+  if (scale != 1) row_->values.emplace_back(scheduled_rate_column, scheduled);
 }
 
 void BatchLog::stop_clock() {
@@ -190,10 +197,23 @@ void BatchLog::follow() {
 void BatchLog::cut_back() {
   // A rollback to batch 0 is no new start, even as the first verdict after a resume.
   has_begun_ = true;
+  keep_abandoned();
   follow();
   added_.clear();
   if (directory_.empty() || !waiting_.empty()) return;
   attempt([&] { open_at(guard_.position().batch); });
+}
+
+void BatchLog::keep_abandoned() {
+  catch_up();
+  // Where rows wait, the user has been told that the disk fails.
+  if (!is_open_ || !waiting_.empty()) return;
+  try {
+    keep_abandoned_rows(directory_ / metrics_file_name, guard_.position().batch, guard_.rollbacks(),
+                        files_);
+  } catch (const Error& error) {
+    tell(fmt::format("the report will lack the batches that were abandoned: {}", error.what()));
+  }
 }
 
 void BatchLog::catch_up() {

@@ -42,7 +42,7 @@ class BatchLog {
   /// From the guard's readings. A batch that ended the data unevenly gets no row.
   void begin_row(const Verdict& verdict, double own_weight);
   bool has_row() const { return row_.has_value(); }
-  void set_rate(double rate) { row_->values.emplace_back("lr", rate); }
+  void set_rate(double scheduled, double scale);
   /// What follows does not count toward `step_time`.
   void stop_clock();
   /// A value for the next row that ends. The guard's own value of that name wins.
@@ -54,7 +54,7 @@ class BatchLog {
 
   /// The guard has jumped: the next row replaces those of its batch and later ones.
   void follow();
-  /// The same, at once.
+  /// The same, at once, after a rollback. The rows that go are kept in earlier/.
   void cut_back();
   /// Tries the waiting rows now.
   void catch_up();
@@ -67,6 +67,7 @@ class BatchLog {
   void add_ranks(double own_weight);
   void begin_at(std::int64_t batch);
   void open_at(std::int64_t batch);
+  void keep_abandoned();
   void write_waiting();
   void attempt(const std::function<void()>& work);
   void tell(std::string_view text) const;

@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
+
+#include <fmt/format.h>
 
 #include "record/earlier_files.hpp"
 #include "record/metrics_text.hpp"
+#include "spikeguard/detail/run_folder.hpp"
 #include "spikeguard/detail/text.hpp"
 #include "spikeguard/errors.hpp"
 
@@ -85,6 +89,30 @@ std::optional<std::filesystem::path> keep_earlier_log(const std::filesystem::pat
   if (!outgrown) return earlier.add(bytes);
   files.replace(*outgrown, bytes);
   return outgrown;
+}
+
+std::filesystem::path abandoned_rows_file(int number) {
+  return fmt::format("earlier/abandoned-{}.csv", number);
+}
+
+void keep_abandoned_rows(const std::filesystem::path& file, std::int64_t batch, int number,
+                         Files& files) {
+  const std::string text = to_plain_utf8(files.read(file));
+  const MetricsText log = parse_metrics(text, file);
+  const std::vector<std::string> columns(log.value_columns.begin(), log.value_columns.end());
+  std::string kept = metrics_header(columns);
+  bool has_version = false;
+  for (const MetricsLine& line : log.lines) {
+    if (!line.is_row || *line.batch < batch) continue;
+    kept += line.text;
+    if (!std::exchange(has_version, true) && !line.has_version) {
+      kept += std::to_string(metrics_version);
+    }
+    kept += '\n';
+  }
+  const std::filesystem::path copy = file.parent_path() / abandoned_rows_file(number);
+  files.create_folders(copy.parent_path());
+  files.replace(copy, kept);
 }
 
 }  // namespace spikeguard

@@ -13,4 +13,9 @@ namespace spikeguard {
 std::optional<std::filesystem::path> keep_earlier_log(const std::filesystem::path& file,
                                                       std::int64_t batch, Files& files);
 
+/// Copies the rows of `batch` and later into the `abandoned_rows_file` of that number, as a log of
+/// their own. Throws as above.
+void keep_abandoned_rows(const std::filesystem::path& file, std::int64_t batch, int number,
+                         Files& files);
+
 }  // namespace spikeguard

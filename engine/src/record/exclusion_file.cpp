@@ -22,6 +22,8 @@ constexpr int version_with_recovery = 3;
 constexpr std::string_view header_opening = R"({"type":"header",)";
 // No header is longer. More NULs than this once held lines, so they are damage.
 constexpr std::size_t longest_torn_header = 512;
+// Room for about a million skipped batches.
+constexpr std::uint64_t most_exclusion_mebibytes = 512;
 
 // The size without trailing NULs, and without half a UTF-16 unit.
 std::size_t size_without_padding(std::string_view bytes, Encoding encoding) {
@@ -194,7 +196,7 @@ std::filesystem::path exclusion_path(const std::filesystem::path& path) {
 
 ExclusionRecord read_exclusions(const std::filesystem::path& file) {
   try {
-    const std::string bytes = real_files().read(file);
+    const std::string bytes = real_files().read_at_most(file, most_exclusion_mebibytes);
     ExclusionRecord record = parse_exclusions(bytes, file).first;
     if (bytes.empty()) record.warnings.push_back(printable(file.native()) + " is empty");
     return record;
@@ -223,7 +225,7 @@ ExclusionFile::ExclusionFile(std::filesystem::path file, const DataOrder& order,
     files_->open(path_);
     lock_.emplace(path_, files);
     std::unique_ptr<AppendFile> opened = open_file();
-    std::string bytes = files_->read(path_);
+    std::string bytes = files_->read_at_most(path_, most_exclusion_mebibytes);
     TextLayout layout;
     std::tie(record_, layout) = parse_exclusions(bytes, path_);
     require_same_order(path_, record_.order, order_);
@@ -303,13 +305,15 @@ void ExclusionFile::append(std::span<const ExclusionLine> lines) {
 
 void ExclusionFile::secure() {
   lock_->keep();
-  if (!file_ || file_->was_replaced() || files_->read(path_) != bytes_) repair();
+  if (!file_ || file_->was_replaced() || files_->read_part(path_, 0, bytes_.size() + 1) != bytes_) {
+    repair();
+  }
 }
 
 void ExclusionFile::repair() {
   file_.reset();
   std::unique_ptr<AppendFile> file = open_file();
-  const std::string bytes = files_->read(path_);
+  const std::string bytes = files_->read_at_most(path_, most_exclusion_mebibytes);
   ExclusionRecord found;
   TextLayout layout;
   try {

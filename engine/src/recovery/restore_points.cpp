@@ -57,7 +57,7 @@ RestorePoints::RestorePoints(Guard& guard, Communicator& communicator, detail::T
       snapshots_(guard, communicator, state, scan, settings, [] { return available_memory(); }) {}
 
 void RestorePoints::publish() {
-  if (!counts_checkpoints_ && !snapshots_.are_on()) return;
+  if (!are_on()) return;
   std::vector<std::int64_t> points = snapshots_.batches();
   if (counts_checkpoints_) {
     points.insert(points.end(), checkpoints_.batches().begin(), checkpoints_.batches().end());

@@ -25,6 +25,8 @@ class RestorePoints {
   bool start(bool resumes);
   bool has_passed_over() const { return checkpoints_.has_passed_over(); }
 
+  /// Whether the policy will have any to roll back to.
+  bool are_on() const { return counts_checkpoints_ || snapshots_.are_on(); }
   const Snapshots& snapshots() const { return snapshots_; }
   /// The newest point at or before a batch, or else the oldest that there is.
   std::optional<std::int64_t> nearest(std::int64_t batch, bool in_memory) const;

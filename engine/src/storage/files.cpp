@@ -225,6 +225,18 @@ bool Files::exists(const std::filesystem::path& file) {
   return std::ranges::binary_search(list(file.parent_path()), file.filename().native());
 }
 
+std::string Files::read_at_most(const std::filesystem::path& file, std::uint64_t mebibytes) {
+  const std::uint64_t limit = mebibytes << 20U;
+  // A pipe has no size, so only reading it shows that it is too large.
+  std::error_code no_size;
+  if (std::filesystem::file_size(file, no_size) <= limit || no_size) {
+    std::string bytes = read_part(file, 0, limit + 1);
+    if (bytes.size() <= limit) return bytes;
+  }
+  throw Error(fmt::format("cannot read {}: it is larger than the limit of {} MiB",
+                          printable(file.native()), mebibytes));
+}
+
 void Files::replace(const std::filesystem::path& file, std::span<const std::string_view> pieces) {
   Replacement replacement(*this, file);
   for (const std::string_view piece : pieces) replacement.append(piece);
@@ -242,8 +254,9 @@ Files& real_files() {
 }
 
 std::string read_text_file(const std::filesystem::path& file) {
+  constexpr std::uint64_t most_mebibytes = 64;
   try {
-    return to_plain_utf8(real_files().read(file));
+    return to_plain_utf8(real_files().read_at_most(file, most_mebibytes));
   } catch (const Error& error) {
     throw InputError(error.what());
   }

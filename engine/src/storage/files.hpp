@@ -65,6 +65,8 @@ class Files {
   std::string read(const std::filesystem::path& file) {
     return read_part(file, 0, std::numeric_limits<std::uint64_t>::max());
   }
+  /// The same for a file that a user may have mistaken for another. Throws Error past the limit.
+  std::string read_at_most(const std::filesystem::path& file, std::uint64_t mebibytes);
   /// After a crash at any moment, `file` has either its old content or all of the new.
   void replace(const std::filesystem::path& file, std::span<const std::string_view> pieces);
   void replace(const std::filesystem::path& file, std::string_view content);

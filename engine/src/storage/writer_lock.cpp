@@ -1,20 +1,26 @@
 #include "storage/writer_lock.hpp"
 
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <array>
 #include <chrono>
+#include <thread>
 #include <utility>
 
 #include <fmt/format.h>
 
+#include "spikeguard/detail/record.hpp"
+#include "spikeguard/detail/run_folder.hpp"
 #include "spikeguard/detail/text.hpp"
+#include "storage/descriptor.hpp"
 
 namespace spikeguard {
 namespace {
 
 // One try clears a stale file away. More are needed only while other writers come and go.
 constexpr int most_lock_tries = 8;
+constexpr std::string_view lock_suffix = ".lock";
 
 std::string new_lock_signature() {
   std::array<char, 256> host{};
@@ -32,10 +38,13 @@ InputError locked_by_a_run(const std::filesystem::path& file) {
 
 WriterLock::WriterLock(std::filesystem::path guarded, Files& files)
     : guarded_(std::move(guarded)),
-      path_(guarded_.native() + ".lock"),
+      path_(guarded_.native() + std::string(lock_suffix)),
       files_(files),
       mount_(files.mount_locks(guarded_.parent_path())),
       signature_(new_lock_signature()) {
+  if (try_to_take()) return;
+  // `lock_state_of` holds a stale lock for a moment, and must not keep a restart out.
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
   if (!try_to_take()) throw locked_by_a_run(guarded_);
 }
 
@@ -85,6 +94,17 @@ void WriterLock::keep() {
       "another run has taken over {}, so this one stops and writes no more to that folder; give "
       "each run a folder of its own",
       printable(guarded_.native())));
+}
+
+LockState lock_state_of(const std::filesystem::path& folder) {
+  const Descriptor file((folder / exclusion_file_name).concat(lock_suffix), O_RDONLY | O_NONBLOCK);
+  if (file.get() < 0) return errno == ENOENT ? LockState::free : LockState::unknown;
+  if (despite_signals([&] { return ::flock(file.get(), LOCK_SH | LOCK_NB); }) != 0) {
+    return errno == EWOULDBLOCK || errno == EACCES ? LockState::held : LockState::unknown;
+  }
+  ::flock(file.get(), LOCK_UN);
+  const bool reaches_all_hosts = real_files().mount_locks(folder).local_option.empty();
+  return reaches_all_hosts ? LockState::abandoned : LockState::unknown;
 }
 
 std::optional<std::string> WriterLock::warning() const {

@@ -115,7 +115,7 @@ double number_from_json(const Json& value) {
 }
 
 std::string dump_json(const Json& value, int indent) {
-  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+  return printable_json(value.dump(indent, ' ', false, Json::error_handler_t::replace));
 }
 
 Json parse_json(std::string_view text, std::string_view what) {

@@ -27,6 +27,15 @@ std::u16string utf16_units(std::string_view bytes, Encoding encoding) {
   return units;
 }
 
+// Control characters, and those that break a line or turn the direction of the text around them.
+bool steers_display(utf::code_point code) {
+  const auto is_in = [code](utf::code_point first, utf::code_point last) {
+    return code >= first && code <= last;
+  };
+  return code < 0x20 || is_in(0x7f, 0x9f) || code == 0x61c || is_in(0x200e, 0x200f) ||
+         is_in(0x2028, 0x202e) || is_in(0x2066, 0x2069);
+}
+
 }  // namespace
 
 std::string printable(std::string_view text) {
@@ -35,13 +44,25 @@ std::string printable(std::string_view text) {
   for (auto next = text.begin(); next != text.end();) {
     const auto first = next;
     const utf::code_point code = utf::utf_traits<char>::decode(next, text.end());
-    const bool is_control = code < 0x20 || (code >= 0x7f && code < 0xa0);
-    if (!is_control && utf::is_valid_codepoint(code)) continue;
+    if (!steers_display(code) && utf::is_valid_codepoint(code)) continue;
     out.append(copied, first).append(fmt::format("\\x{:02x}", static_cast<unsigned char>(*first)));
     copied = next = first + 1;
   }
   out.append(copied, text.end());
   return out;
+}
+
+std::string printable_json(std::string_view json) {
+  std::string out;
+  auto copied = json.begin();
+  for (auto next = json.begin(); next != json.end();) {
+    const auto first = next;
+    const utf::code_point code = utf::utf_traits<char>::decode(next, json.end());
+    if (code == '\n' || !steers_display(code)) continue;
+    out.append(copied, first).append(fmt::format("\\u{:04x}", code));
+    copied = next;
+  }
+  return out.append(copied, json.end());
 }
 
 std::string excerpt(std::string_view text, std::size_t length) {

@@ -38,20 +38,39 @@ class Guard:
     """Judges each batch on all ranks, and steps the optimizer only if the batch is sound.
 
     The guard unscales, averages, clips and zeroes the gradients, and steps the optimizers, the
-    schedulers and the scaler. All ranks must create it, and call it in the same order. `options`
-    are those of an options file, and `directory`, `excluded`, `data_order` and `config`.
+    schedulers and the scaler. All ranks must create it, and call it in the same order. It takes the
+    models and optimizers of Accelerate, Lightning Fabric and DeepSpeed as they are.
 
-    With `checkpoint_every`, it saves checkpoints in `directory` or in a `store`, resumes from the
-    newest when it is created, and can roll back. With `snapshot_every`, it can roll back to copies
-    in each rank's memory, of at most `snapshot_memory` bytes. Both also hold the `extra_state`.
-
-    With `recover`, it finds the cause of a trouble by experiment and mends that; see `run`. Where
-    the data cannot be read again, it goes back in place and excludes the batches in between.
-
-    With `gradients_in_place`, it fills the gradients with zeros instead of dropping them, as a
-    captured CUDA graph needs.
-
-    It takes the models and optimizers of Accelerate, Lightning Fabric and DeepSpeed as they are.
+    :param model: The model, already on its device. If it is wrapped, as in DDP, pass the wrapper.
+    :param optimizer: One optimizer, or a list of optimizers that step together.
+    :param scheduler: One scheduler or a list. The guard steps them after each applied batch. One
+        that you step yourself, as once an epoch, belongs in `extra_state` instead.
+    :param scaler: The loss scaler, if you use one. Call `scaler.scale(loss).backward()`, and give
+        the guard the unscaled loss.
+    :param communicator: How the ranks reach each other: a process group, an mpi4py communicator, or
+        "single" for one process. The default is `torch.distributed`, if that is initialised.
+    :param deadline: How many seconds to wait for the other ranks, or None for no limit. On a
+        process group, the group's own timeout applies unless you pass a number.
+    :param gradients: "local" if the guard is to average the gradients, "replicated" if they are
+        averaged already, or "sharded" if each rank holds a different part. By default the guard
+        finds this out from the model.
+    :param gradients_in_place: Fill the gradients with zeros instead of dropping them, as a captured
+        CUDA graph needs.
+    :param checkpoint_every: The steps between checkpoints, or 0 for no regular ones. The guard
+        resumes from the newest checkpoint when it is created, and can roll back to one.
+    :param keep_checkpoints: How many of the newest checkpoints to keep, beside those that a
+        rollback may need.
+    :param store: Where checkpoints go. "folder", the default, has rank 0 write them into
+        `directory`. With "distributed", each rank writes its share. You can also pass a store of
+        your own.
+    :param snapshot_every: The steps between snapshots, which are copies of the state in each rank's
+        memory that the guard can roll back to. 0 takes none, except under `recover`.
+    :param snapshot_memory: The most bytes that snapshots may take on a rank. The default is half of
+        the rank's share of the free memory.
+    :param extra_state: Objects of yours with `state_dict` and `load_state_dict`, by name.
+        Checkpoints and snapshots hold them too.
+    :param options: `directory`, `recover`, `watch` and the other keys of :class:`.RunOptions`, and
+        `max_grad_norm`, `loss`, `config` and the other keys of :class:`.Options`.
     """
 
     def __init__(
@@ -109,12 +128,20 @@ class Guard:
         }
         self._rereads_by = next((name for name, is_set in asked.items() if is_set), "")
         self._weights_version: int | None = self._version_of_weights()
+        steps_one = schedulers or self._guarded.stack.schedulers
+        if not steps_one and _misses_a_scheduler(optimizers, self._saving):
+            self._guarded.run.tell(
+                "the optimizer has a scheduler that the guard was not given, so a resume or a "
+                "return would leave the schedule out of step; pass it as scheduler if it steps "
+                "after each batch, or in extra_state if you step it yourself"
+            )
         if isinstance(self._guarded.communicator, MpiCommunicator):
             # Under mpirun, a rank that ends early would leave the others waiting.
             atexit.register(self._leave_at_exit)
 
     @property
     def position(self) -> Position:
+        """Where the run stands. It follows a resume and a rollback."""
         return self._guarded.position
 
     @property
@@ -172,7 +199,8 @@ class Guard:
     ) -> None:
         """Adds one micro-batch's unscaled loss, and values of the option `signals`.
 
-        With weight 0, as where every label is masked, the values are not looked at.
+        `weight`, such as a count of tokens, is how much they count in the mean over all ranks. With
+        weight 0, as where every label is masked, the values are not looked at.
         """
         if loss is not None:
             self._guarded.observe("loss", loss, weight)
@@ -212,7 +240,10 @@ class Guard:
         weight: Number = 1.0,
         signals: Mapping[str, Number] | None = None,
     ) -> Verdict:
-        """`observe`, `check`, and the step. Raises TrainingSpikeException for the action `raise`.
+        """Judges the batch after its backward pass, and steps the optimizer if it is sound.
+
+        This is `observe`, `check` and the step in one call, and it takes the arguments of
+        `observe`. It raises TrainingSpikeException on every rank for the action `raise`.
 
         `loss` may be a function that runs the forward and backward pass and returns the loss. After
         a NaN or infinity it is then run again, to find where that was born. An optimizer that needs
@@ -252,10 +283,12 @@ class Guard:
     ) -> Verdict:
         """One batch: `loss_of(batch)` runs forward, and the guard runs backward and steps.
 
-        It returns the mean loss, or one loss for each sample. Under `recover` it is also called
-        with the same batch again, with part of it, with an earlier one and under older weights, so
-        it should change nothing. `select(batch, places)` gives a batch of just those samples, where
-        they are not the rows of its tensors. With `accumulate`, it gets each item in turn.
+        `loss_of` returns the mean loss, or one loss for each sample. With `accumulate`, it gets
+        each item in turn. Under `recover` it is also called with the same batch again, with part of
+        it, with an earlier one and under older weights, so it should have no side effects.
+
+        If the samples are not the rows of the batch's tensors, pass `select`. The guard calls
+        `select(batch, places)` to get a batch of just the samples at those places.
         """
         refuse_capture("run")
         if not callable(loss_of):
@@ -380,6 +413,7 @@ class Guard:
 
     def _leave(self, error: BaseException | None) -> None:
         guarded = self._guarded
+        guarded.note_exit(error)
         if isinstance(guarded.communicator, MpiCommunicator) and not guarded.is_closed:
             # `leave` would swallow the refusal. The guard stays open, for the right thread.
             guarded.communicator.require_allowed_thread()
@@ -409,10 +443,19 @@ def _as_list(parts: T | Sequence[T] | None) -> list[T]:
     return list(parts) if isinstance(parts, Sequence) else [parts]
 
 
+def _misses_a_scheduler(optimizers: Sequence[Optimizer], saving: Saving) -> bool:
+    # PyTorch's schedulers leave this key in the groups.
+    is_scheduled = any("initial_lr" in group for each in optimizers for group in each.param_groups)
+    is_saved = any(hasattr(each, "get_last_lr") for each in saving.extra_state.values())
+    return saving.has_restore_points and is_scheduled and not is_saved
+
+
 def _check_parts(model: object, optimizers: Sequence[object], schedulers: Sequence[object]) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"model is of type {type(model).__name__}, but must be an nn.Module")
     if not optimizers or not all(hasattr(each, "param_groups") for each in optimizers):
         raise InputError("optimizer must be a torch.optim.Optimizer, or a list of them")
     if any(isinstance(each, ReduceLROnPlateau) for each in schedulers):
-        raise InputError("ReduceLROnPlateau needs a metric, so step it yourself")
+        raise InputError(
+            "ReduceLROnPlateau needs a metric, so step it yourself, and pass it in extra_state"
+        )

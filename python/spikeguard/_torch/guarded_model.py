@@ -6,6 +6,8 @@ differ only in who draws the data and who steps the optimizer.
 
 from __future__ import annotations
 
+import atexit
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -25,6 +27,7 @@ from .averaging import start_equal
 from .batch_values import BatchValues, Number
 from .closures import OwnClosures
 from .communicators import Communicator
+from .communicators.interface import describe_error
 from .data import Cursor
 from .gradients import Gradients, Placement
 from .graphs import RefillCheck, refuse_capture
@@ -41,6 +44,14 @@ from .undo import Buffers, Generators
 
 # A notebook cell that is run again makes its new guard while the old one still holds the lock.
 _by_directory: weakref.WeakValueDictionary[Path, GuardedModel] = weakref.WeakValueDictionary()
+
+
+@atexit.register
+def _note_exit_of_open_guards() -> None:
+    # At a prompt, the last error may be any earlier command's.
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    for guarded in list(_by_directory.values()):
+        guarded.note_exit(error)
 
 
 class GuardedModel:
@@ -177,6 +188,14 @@ class GuardedModel:
     @property
     def position(self) -> Position:
         return Position(*self.run.position())
+
+    def note_exit(self, error: BaseException | None) -> None:
+        """So that `spikeguard inspect` can tell how the run ended."""
+        if self._run is not None:
+            text = None
+            if error is not None and not isinstance(error, SystemExit):
+                text = _engine.printable(describe_error(error).removesuffix(": "))
+            self._run.note_exit(text)
 
     def close(self) -> None:
         # A save in the background must end before the folder's lock is given up.

@@ -32,9 +32,11 @@ class GuardCallback(*CALLBACKS):  # type: ignore[misc]
     """The full guard for a Lightning Trainer: a verdict before each optimizer step, and excluded
     batches left out on a restart.
 
-    It takes the options of `spikeguard.Guard`. `directory` defaults to the folder `spikeguard` in
-    the Trainer's `default_root_dir`. A signal's values are read from the dictionary that
-    `training_step` returns, or under manual optimization from what it logs.
+    It takes the keywords of :class:`.TrainerOptions`. `directory` defaults to the folder
+    `spikeguard` in the Trainer's `default_root_dir`. A signal's values are read from the dictionary
+    that `training_step` returns, or under manual optimization from what it logs.
+
+    Apart from `announce_change`, its methods are hooks that Lightning calls.
     """
 
     def __init__(self, **options: Unpack[TrainerOptions]) -> None:
@@ -110,6 +112,7 @@ class GuardCallback(*CALLBACKS):  # type: ignore[misc]
     ) -> None:
         on_all_ranks = isinstance(exception, TrainingSpikeException)
         if self._saves is not None and self._guard is not None:
+            self._guard.guarded.note_exit(exception)
             self._saves.after_exception(exception, on_all_ranks)
         self._finish(on_all_ranks)
 

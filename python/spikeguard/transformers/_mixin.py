@@ -17,10 +17,11 @@ T = TypeVar("T")
 
 
 class GuardMixin:
-    """Put it before the trainer's class: `class Guarded(GuardMixin, Trainer): ...`.
+    """Adds the guard to a `Trainer` class of your own.
 
-    The keyword `guard` takes the options of `spikeguard.Guard`, as a dictionary. `directory`
-    defaults to the folder `spikeguard` in `output_dir`. `verdict` is the one on the last batch.
+    Put it before the trainer's class: `class Guarded(GuardMixin, Trainer): ...`. The keyword
+    `guard` takes a dictionary of :class:`.TrainerOptions`. `directory` defaults to the folder
+    `spikeguard` in `output_dir`. Apart from `announce_change`, its methods extend the trainer's.
     """
 
     if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class GuardMixin:
         # Were these no longer called, a resume would lose the guard's state in silence.
         require_attributes(super(), ("_save_rng_state", "_load_optimizer_and_scheduler"), TESTED)
         self.verdict: Verdict | None = None
+        """The verdict on the last batch."""
         self._train_call = TrainCall(self, guard or {})
 
     def announce_change(self) -> None:

@@ -50,6 +50,10 @@ class TrainCall(TrainerCallback):
         trainer.callback_handler.callbacks.insert(0, self)
         try:
             yield
+        except BaseException as error:
+            if self._guard is not None and self._guard.is_running:
+                self._guard.guarded.note_exit(error)
+            raise
         finally:
             trainer.callback_handler.callbacks.remove(self)
             self._close()

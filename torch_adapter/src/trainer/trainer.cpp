@@ -339,6 +339,7 @@ void TrainingRun::finish() {
 void TrainingRun::end_after_failure(const RankFailure& failure) {
   constexpr std::string_view spoilt = "spoilt";
   constexpr std::string_view anomaly = "anomaly";
+  run_.note_exit(failure.what());
   std::optional<int> finder;
   try {
     run_.discard_batch();

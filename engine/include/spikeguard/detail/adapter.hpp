@@ -278,6 +278,9 @@ class GuardedRun {
   void or_fail_together(const std::function<void()>& work);
   /// Where the run's folder is now, which a rename may have changed. Empty but on rank 0.
   std::filesystem::path folder() const;
+  /// For `inspect`: the program is done with the run, after this error if there is one. The
+  /// destructor does the same, but cannot know the error. Local.
+  void note_exit(std::optional<std::string> error);
   /// Tells the user, on rank 0 alone.
   void tell(std::string_view text) const;
   /// Stores the bytes that `rank` gives, and keeps only the latest `keep` of such files.

@@ -138,6 +138,9 @@ struct RecoveryLine {
   std::optional<InPlace> in_place = {};
 };
 
+/// How the note of a cap line ends if the run has found that the lines above are another run's.
+inline constexpr std::string_view judged_anew = "all is judged anew";
+
 using ExclusionLine = std::variant<SkipLine, ExcludeLine, RollbackLine, IncludeLine, RecoveryLine>;
 
 /// Empty for a RecoveryLine.
@@ -247,6 +250,9 @@ class Exclusions {
 
 /// "sample 17, sample 40", or their places where the indices are not known. At most so many.
 std::string name_samples(const RecoveryLine& line, std::size_t most);
+
+/// What stood out and where, such as "loss spiked to 9 on rank 1, where 3 was expected".
+std::string describe_trouble(const Event& event, std::string_view unit = "batch");
 
 /// One flat object, as docs/formats/excluded-batches.md describes. Equal lines give equal dumps.
 Json line_to_json(const ExclusionLine& line);

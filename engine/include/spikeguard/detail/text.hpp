@@ -10,9 +10,12 @@
 
 namespace spikeguard {
 
-/// Users' text made safe for a terminal: control characters and broken UTF-8 become `\xNN`.
+/// Users' text made safe to show: the bytes of control characters, of marks that change the
+/// direction of text, and of broken UTF-8 become `\xNN`.
 std::string printable(std::string_view text);
-/// The same, cut off after about `length` bytes.
+/// JSON that means the same, with those characters as `\uNNNN`.
+std::string printable_json(std::string_view json);
+/// `printable`, cut off after about `length` bytes.
 std::string excerpt(std::string_view text, std::size_t length = 60);
 std::size_t count_characters(std::string_view text);
 
@@ -43,7 +46,7 @@ std::size_t size_of_whole_utf16(std::string_view bytes, Encoding encoding);
 /// A small file that an editor may have saved with a byte order mark or as UTF-16, as UTF-8.
 std::string to_plain_utf8(std::string_view bytes);
 
-/// A whole small file through `to_plain_utf8`. Throws InputError with the path and the reason.
+/// A file of up to 64 MiB through `to_plain_utf8`. Throws InputError with the path and the reason.
 std::string read_text_file(const std::filesystem::path& file);
 /// After a crash at any moment, `file` has its old content or all of the new. Throws Error.
 void replace_file(const std::filesystem::path& file, std::string_view content);
