@@ -9,10 +9,12 @@ spikeguard_target(spikeguard_analysis)
 target_include_directories(spikeguard_analysis PUBLIC include PRIVATE src)
 target_link_libraries(spikeguard_analysis PUBLIC spikeguard_detail)
 
-# The same on a run's files, and the report.
+# The same on a run's files, its story and the report.
+file(GLOB sources CONFIGURE_DEPENDS src/run/*.cpp src/story/*.cpp)
 add_library(spikeguard_logged_run STATIC
-  src/logged_run.cpp src/report/report.cpp $<TARGET_OBJECTS:spikeguard_assets>)
+  ${sources} src/report/report.cpp src/report/run_data.cpp $<TARGET_OBJECTS:spikeguard_assets>)
 spikeguard_target(spikeguard_logged_run)
+target_include_directories(spikeguard_logged_run PRIVATE src)
 target_link_libraries(spikeguard_logged_run
   PUBLIC spikeguard_analysis spikeguard_logs PRIVATE Boost::headers)
 

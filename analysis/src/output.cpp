@@ -61,6 +61,16 @@ std::string name_range(BatchRange range) {
   return fmt::format("{}-{}", range.first, range.last);
 }
 
+std::string name_ranges(const std::vector<BatchRange>& ranges, std::string_view between) {
+  std::string text;
+  for (std::size_t i = 0; i < ranges.size(); ++i) {
+    if (i == most_named_ranges) return text + " and more";
+    if (i > 0) text += between;
+    text += name_range(ranges[i]);
+  }
+  return text;
+}
+
 std::string rank_list(const Event& event) {
   if (event.ranks.empty()) return "";
   const std::string named = name_ranks(event.ranks);
@@ -70,12 +80,21 @@ std::string rank_list(const Event& event) {
 std::string shell_word(std::string_view text) {
   const auto is_plain = [](char c) {
     return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
-           std::strchr("_-./+,:@", c) != nullptr;
+           std::string_view("_-./+,:@").find(c) != std::string_view::npos;
   };
-  if (std::ranges::all_of(text, is_plain)) return std::string(text);
-  std::string word = "'";
-  for (const char c : printable(text)) word += c == '\'' ? "'\\''" : std::string(1, c);
-  return word + "'";
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
+  // Inside $'...', a shell turns each \xNN of `printable` back into its byte.
+  const bool needs_escapes = printable(text) != text;
+  std::string word;
+  for (const char c : text) {
+    if (needs_escapes && (c == '\'' || c == '\\')) word += '\\';
+    word += c == '\'' && !needs_escapes ? "'\\''" : std::string(1, c);
+  }
+  return (needs_escapes ? "$'" : "'") + printable(word) + "'";
+}
+
+std::string shell_path(const std::filesystem::path& path) {
+  return shell_word((path.native().starts_with('-') ? "./" : "") + path.native());
 }
 
 OutputFile::OutputFile(std::string_view option, std::filesystem::path file,

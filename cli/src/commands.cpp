@@ -23,14 +23,18 @@ namespace {
 using analysis::counted;
 
 // Without --config or --preset, the flags apply to the run's own options.
-analysis::OptionsOf options_of(const GuardFlags& given) {
+analysis::OptionsOf options_of(const ReplayFlags& given) {
   return [&given](const analysis::LoggedRun& logged) {
-    GuardFlags flags = given;
+    ReplayFlags flags = given;
     if (const auto own = logged.options_file(); own && !flags.config && !flags.preset) {
       flags.config = own->string();
       note("Using the run's own options, from " + printable(own->string()));
     }
-    return flags.options(logged.further_signals());
+    GuardOptions options = flags.options(logged.further_signals());
+    const std::optional<analysis::OwnRun>& own = logged.series().own;
+    options.recover =
+        options.recover || flags.recover || (own && own->options && own->options->recover);
+    return options;
   };
 }
 
@@ -125,11 +129,10 @@ void print_tuning(const analysis::Tuning& tuning) {
   for (const analysis::SignalTuning& signal : tuning.signals) {
     print(wrapped(fmt::format("  {}: {}", printable(signal.signal), choice_summary(signal)), 4));
   }
-  print(fmt::format("Replayed with these options, the {} {}.\n",
-                    counted(tuning.rows, "step gives", "steps give"),
-                    counted(tuning.replayed_alarms, "false alarm")));
+  print(wrapped(analysis::replayed_summary(tuning), 0));
   if (!tuning.warnings.empty()) print("\n");
   for (const std::string& warning : tuning.warnings) print(wrapped("Note: " + warning, 2));
+  print('\n' + wrapped(analysis::tuning_verdict(tuning), 0));
 }
 
 void print_next_steps(const std::string& out) {
@@ -141,18 +144,41 @@ void print_next_steps(const std::string& out) {
       printable(out), analysis::shell_word(out), dump_json(out), dump_json(out)));
 }
 
+void print_story(const analysis::Story& story) {
+  print(wrapped(story.opening, 0));
+  for (const analysis::Episode& episode : story.main_episodes()) {
+    print('\n' + wrapped("- " + episode.text(), 2));
+  }
+  if (!story.closing.empty()) print('\n' + wrapped(story.closing, 0));
+  if (!story.next_steps.empty()) print("\nWhat you can do next:\n");
+  for (const auto& [why, command] : story.next_steps) {
+    print(wrapped("- " + why, 2) + (command.empty() ? "" : "    " + command + '\n'));
+  }
+}
+
+void print_table(std::string_view title, analysis::Table table, std::size_t most_rows) {
+  if (table.rows.empty()) return;
+  const std::size_t left_out = table.rows.size() - std::min(table.rows.size(), most_rows);
+  table.rows.resize(table.rows.size() - left_out);
+  print(fmt::format("\n{}\n{}", title, table_text(table)));
+  if (left_out > 0) print(fmt::format("... and {} more\n", analysis::with_commas(left_out)));
+}
+
 void print_record(const std::filesystem::path& file, const ExclusionRecord& record) {
-  std::string title = printable(file.string());
+  constexpr std::size_t most_rows = 20;
+  const Exclusions& exclusions = record.exclusions;
+  print_table("Dropped samples:", analysis::sample_table(exclusions), most_rows);
+  print_table("Events that point at one rank:", analysis::rank_table(exclusions), most_rows);
+  for (const std::string& sentence : analysis::recurrence_sentences(exclusions)) {
+    print(sentence + '\n');
+  }
+  std::string title = "\nThe record: " + printable(file.string());
   for (const auto& [key, member] : data_order_fields) {
     if (record.order.*member) title += fmt::format(", {} {}", key, *(record.order.*member));
   }
-  print(title + "\n\n");
-  const analysis::Table table = analysis::exclusion_table(record.exclusions);
-  if (!table.rows.empty()) print(table_text(table) + '\n');
-  print(analysis::exclusion_summary(record.exclusions) + '\n');
-  for (const std::string& sentence : analysis::recurrence_sentences(record.exclusions)) {
-    print(sentence + '\n');
-  }
+  const analysis::Table table = analysis::exclusion_table(exclusions);
+  print(title + '\n' + (table.rows.empty() ? "" : table_text(table) + '\n'));
+  print(analysis::exclusion_summary(exclusions) + '\n');
 }
 
 void print_change(const std::string& what, const std::string& path, const ExtendedRecord& done) {
@@ -176,15 +202,15 @@ int ReplayCommand::run() const {
 
   analysis::LoggedRun logged(log, read);
   const GuardOptions options = options_of(guard)(logged);
-  for (const std::string& gap : logged.gaps()) note(gap);
   logged.read_all();
+  for (const std::string& caveat : logged.caveats()) note(caveat);
   const analysis::Replay replay = analysis::replay(logged.series(), options);
   if (json) {
     print(dump_json(analysis::replay_json(logged.series(), replay)) + '\n');
   } else {
     const analysis::Table table = analysis::event_table(logged.series(), replay, all);
     if (!table.rows.empty()) print(table_text(table) + '\n');
-    print(analysis::replay_summary(logged.series(), replay) + '\n');
+    print(wrapped(analysis::replay_summary(logged.series(), replay), 0));
   }
   return replay_exit_code(*this, replay);
 }
@@ -194,6 +220,7 @@ int TuneCommand::run() const {
   analysis::TuneRequest full = request;
   full.bad = parse_bad_steps(*this);
   full.options = guard.options(read.signals);
+  full.options.recover = full.options.recover || guard.recover;
   const analysis::Tuning tuning =
       analysis::tune_logs(logs, read, options_of(guard), full, count_excluded);
   file.write(analysis::tuned_options_text(tuning));
@@ -211,17 +238,26 @@ int ReportCommand::run() const {
                                   {log, request.excluded.value_or(""), guard.config.value_or("")});
   const analysis::Report report = analysis::report_log(log, read, options_of(guard), request);
   file.write(report.page);
-  print(fmt::format("{}\nWrote {}. Open it in a browser; it needs no network.\n", report.summary,
-                    printable(out)));
+  print_story(report.story);
+  print('\n' + wrapped(report.summary, 0));
+  print(fmt::format("Wrote {}. Open it in a browser; it needs no network.\n", printable(out)));
   return exit_done;
 }
 
 int InspectCommand::run() const {
-  const ExclusionRecord record = analysis::read_record(path, note);
+  if (samples) {
+    print(analysis::samples_csv(analysis::read_record(path, note).exclusions));
+    return exit_done;
+  }
+  const analysis::Series run = analysis::read_recorded_run(path, note);
+  const analysis::Story story = analysis::story_of_run(run);
   if (json) {
-    print(dump_json(analysis::record_json(record)) + '\n');
+    Json object = analysis::record_json(run.own->record);
+    object["story"] = analysis::story_json(story);
+    print(dump_json(object) + '\n');
   } else {
-    print_record(exclusion_path(path), record);
+    print_story(story);
+    print_record(exclusion_path(path), run.own->record);
   }
   return exit_done;
 }

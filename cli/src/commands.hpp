@@ -13,6 +13,11 @@
 
 namespace spikeguard::cli {
 
+/// The guard's flags, and the one that `spikeguard-train` has in a meaning of its own.
+struct ReplayFlags : GuardFlags {
+  bool recover = false;
+};
+
 struct ConvertCommand {
   std::string log;
   logs::ReadOptions read{.on_note = note};
@@ -23,7 +28,7 @@ struct ConvertCommand {
 struct ReplayCommand {
   std::string log;
   logs::ReadOptions read{.on_note = note};
-  GuardFlags guard;
+  ReplayFlags guard;
   bool json = false;
   bool all = false;
   bool follow = false;
@@ -36,7 +41,7 @@ struct ReplayCommand {
 struct TuneCommand {
   std::vector<std::string> logs;
   logs::ReadOptions read{.on_note = note};
-  GuardFlags guard;
+  ReplayFlags guard;
   /// Its `options` and `bad` are set by `run`.
   analysis::TuneRequest request{.progress = search_progress()};
   std::string out = "spikeguard.json";
@@ -50,7 +55,7 @@ struct TuneCommand {
 struct ReportCommand {
   std::string log;
   logs::ReadOptions read{.on_note = note};
-  GuardFlags guard;
+  ReplayFlags guard;
   analysis::ReportRequest request{.progress = search_progress()};
   std::string out = "report.html";
 
@@ -60,6 +65,7 @@ struct ReportCommand {
 struct InspectCommand {
   std::string path;
   bool json = false;
+  bool samples = false;
 
   int run() const;
 };

@@ -51,9 +51,19 @@ void add_read_flags(CLI::App& app, logs::ReadOptions& read) {
   add_repeated(app, "--signal", read.signals, "A further column to take; may be repeated")
       ->type_name("NAME")
       ->group(group);
+  add_repeated(app, "--where", read.where,
+               "Of several runs or kinds of line, read this one, or all; may be repeated")
+      ->type_name("NAME=VALUE")
+      ->group(group);
   add("--pattern", read.pattern, "REGEX",
       "Named groups are the columns, as in 'it (?P<step>\\d+) L=(?P<loss>\\S+)'");
   add("--format", read.format, "NAME", "One of " + CLI::detail::join(logs::format_names(), ", "));
+}
+
+void add_guard_flags(CLI::App& app, cli::ReplayFlags& flags, bool with_searched = true) {
+  app.add_flag("--recover", flags.recover,
+               "Judge as the option recover does, and say where it would have experimented");
+  flags.add_to(app, with_searched);
 }
 
 std::string add_flags(CLI::App& app, cli::TuneCommand& command) {
@@ -81,7 +91,7 @@ std::string add_flags(CLI::App& app, cli::TuneCommand& command) {
   app.add_option("--threads", request.threads, "Default: all cores")->type_name("N");
   app.add_flag("--json", command.json, "Print every setting's result as JSON");
   add_read_flags(app, command.read);
-  command.guard.add_to(app, false);
+  add_guard_flags(app, command.guard, false);
   return "It fits on the first 70% of each log, checks on the rest, and says how to use the file.\n"
          "\n"
          "  spikeguard tune my.log\n"
@@ -103,7 +113,7 @@ std::string add_flags(CLI::App& app, cli::ReplayCommand& command) {
   app.add_flag("--fail-on-event", command.fail_on_event,
                "Exit with code 3 if there is an event; with --follow, at the first one");
   add_read_flags(app, command.read);
-  command.guard.add_to(app);
+  add_guard_flags(app, command.guard);
   return "A guarded run's own log is replayed with the options.json beside it.\n"
          "\n"
          "  spikeguard replay my.log --threshold 8\n"
@@ -125,7 +135,7 @@ std::string add_flags(CLI::App& app, cli::ReportCommand& command) {
                  "A plotly.min.js to use in place of the built-in one")
       ->type_name("FILE");
   add_read_flags(app, command.read);
-  command.guard.add_to(app);
+  add_guard_flags(app, command.guard);
   return "  spikeguard report run --out run.html\n";
 }
 
@@ -137,8 +147,14 @@ std::string add_flags(CLI::App& app, cli::ConvertCommand& command) {
 
 std::string add_flags(CLI::App& app, cli::InspectCommand& command) {
   app.add_option("PATH", command.path, record_help)->required()->type_name("");
-  app.add_flag("--json", command.json, "Print JSON, whose `batches` are the sorted indices");
-  return "  spikeguard inspect run\n";
+  CLI::Option* json =
+      app.add_flag("--json", command.json, "Print JSON, whose `batches` are the sorted indices");
+  app.add_flag("--samples", command.samples, "Print only the dropped samples, as CSV")
+      ->excludes(json);
+  return "It changes nothing, so it is safe on a run that is still going.\n"
+         "\n"
+         "  spikeguard inspect run\n"
+         "  spikeguard inspect run --samples > dropped_samples.csv\n";
 }
 
 void add_range_flags(CLI::App& app, std::vector<std::string>& ranges, std::string& note) {
@@ -211,9 +227,9 @@ int parse_and_run(std::vector<std::string> arguments) {
   };
   add("tune", cli::TuneCommand{}, "Choose a window and a threshold from past logs");
   add("replay", cli::ReplayCommand{}, "Show what the guard would have done in a logged run");
-  add("report", cli::ReportCommand{}, "Draw a run as one HTML file that works offline");
+  add("report", cli::ReportCommand{}, "Tell and draw a run in one HTML file that works offline");
   add("convert", cli::ConvertCommand{}, "Print a log as CSV: step,loss,grad_norm");
-  add("inspect", cli::InspectCommand{}, "Show which batches a run excluded, and why");
+  add("inspect", cli::InspectCommand{}, "Tell how a run ended, what the guard did, and why");
   add("exclude", cli::ExcludeCommand{}, "Exclude batches by hand");
   add("include", cli::IncludeCommand{}, "Take exclusions back, so that the batches are trained on");
   add("export", cli::ExportCommand{},

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -52,6 +53,21 @@ def test_replay_reproduces_every_verdict_of_a_run(train):
         fields = ["value", "expected", "limit", "ranks"]
         assert [event[field] for field in fields] == [line[field] for field in fields]
     assert "origin: " in spikeguard("inspect", "run").stdout
+
+
+@pytest.mark.parametrize("flags", ["--checkpoint-every 20", "--recover"])
+def test_the_verdicts_need_no_columns_for_single_ranks(train, flags):
+    drills = "--inject garbage@90:1 --inject nan-grad@50:1 --inject bad-update@120"
+
+    def verdicts(more_flags):
+        shutil.rmtree("run", ignore_errors=True)
+        train(2, f"--steps 150 --threshold 2.5 {drills} {flags} {more_flags}")
+        events = json_of("replay", "run")["events"]
+        return sorted((e["row"], e["signal"], e["kind"], e["action"]) for e in events)
+
+    from_each_rank = verdicts("--log-ranks")
+    assert {"observe", "skip", "rollback"} <= {action for *_, action in from_each_rank}
+    assert verdicts("") == from_each_rank
 
 
 def test_from_a_raise_through_tune_to_a_guarded_run(train):

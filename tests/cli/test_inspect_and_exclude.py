@@ -37,9 +37,8 @@ def test_batches_are_sorted_and_leave_out_what_a_rollback_superseded():
 def test_the_origin_of_a_nan_stands_under_its_exclusion():
     origin = "log in blocks.1.mlp, forward"
     nan = skip_line(12, reason="non_finite", value="nan", origin=origin)
-    lines = spikeguard("inspect", write_exclusions("x.jsonl", nan, skip_line(40))).stdout.split(
-        "\n"
-    )
+    shown = spikeguard("inspect", write_exclusions("x.jsonl", nan, skip_line(40))).stdout
+    lines = shown.partition("The record: ")[2].split("\n")
     row = next(i for i, line in enumerate(lines) if "non_finite" in line)
     assert lines[row].split()[0] == "12"
     assert lines[row + 1].strip() == f"origin: {origin}"

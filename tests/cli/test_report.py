@@ -1,5 +1,7 @@
+import csv
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 from cli_support import (
@@ -11,6 +13,7 @@ from cli_support import (
     write_exclusions,
     write_log,
 )
+from guarded_toy import Toy
 from report_page import Page, start_browser
 
 
@@ -123,6 +126,16 @@ def test_names_stay_text(report):
     assert page.find("img, a, b") == []
 
 
+def test_direction_marks_and_control_characters_are_spelt_out(report):
+    name = "a\u202eb\x9bc"
+    log = write_log(f"{name}.csv", curve(200), **{name: curve(200, {100: 5})})
+    write_exclusions("x.jsonl", skip_line(5, host=name, origin=name, signal=name))
+    page = report(log, "--signal", name, "--excluded", "x.jsonl")
+    text = page.browser.title + page.script("return document.querySelector('main').textContent")
+    assert r"a\xe2\x80\xaeb\xc2\x9bc" in page.texts("#signals h3")
+    assert not {"\u202e", "\x9b"} & set(text + page.texts("h1")[0])
+
+
 def test_batches_that_were_taken_back_are_not_marked(report):
     write_log("log.csv", curve(300))
     spikeguard("exclude", "x.jsonl", "50", "100-199")
@@ -147,7 +160,8 @@ def test_a_runs_folder_brings_its_exclusions_along(report):
     page = report("run")
     assert page.axis("xaxis")["title"]["text"] == "batch"
     assert 17 in places(page.traces()["exclusion"])
-    assert "rolled back" in page.texts("header .hint")[-1]
+    assert any("rolled back" in hint for hint in page.texts("#incidents .hint"))
+    assert any("from batch 45 to batch 35" in text for text in page.texts("#story .episode"))
     assert "damaged shard" in page.texts("#exclusions td")
 
 
@@ -165,3 +179,105 @@ def test_a_log_with_little_to_draw_still_gives_a_page(report, loss):
     page.find("#log-scale")[0].click()
     assert page.texts("#summary")[0].startswith(f"{len(loss)} step")
     assert page.texts("#tuning .note")
+
+
+def logged(file, column):
+    with open(file, newline="") as rows:
+        return {
+            int(row["batch"]): float(row[column]) for row in csv.DictReader(rows) if row[column]
+        }
+
+
+def test_a_saved_run_is_told_and_drawn_with_what_it_abandoned(report, browser):
+    Toy(rate_from={100: 40}, broken={50: math.nan}).train(recover=True)
+    page, told = report("run", "--no-tuning"), json_of("inspect", "run")["story"]
+    assert told["text"].startswith(page.texts("#opening")[0])
+    assert page.texts("#story .episode") == [each["text"] for each in told["incidents"]]
+    assert page.texts("#next code") == [step["command"] for step in told["next_steps"]]
+    assert page.texts("#signals h3") == ["loss", "learning rate", "probe", "grad_norm"]
+
+    kept, abandoned = "run/metrics.csv", "run/earlier/abandoned-1.csv"
+    loss, rates, probe = map(page.traces, range(3))
+    assert dict(loss["value"]) == pytest.approx(logged(kept, "loss"))
+    assert dict(loss["abandoned"]) == pytest.approx(logged(abandoned, "loss"))
+    assert places(loss["dropped samples"]) == [50]
+    first, last = min(places(loss["abandoned"])), max(places(loss["abandoned"]))
+    assert dict(rates["cap"]) == pytest.approx(dict.fromkeys(range(first, 260), 0.02))
+    for name, rate in {"schedule": 0.8, "abandoned": 0.8, "applied": 0.02}.items():
+        assert dict(rates[name])[last - 1] == pytest.approx(rate)
+    assert dict(probe["abandoned weights"]) == pytest.approx(logged(abandoned, "probe_loss"))
+    assert (last, pytest.approx(logged(abandoned, "probe_older_loss")[last])) in probe[
+        "older weights"
+    ]
+
+    page.find("#story button")[1].click()
+    low, high = page.axis("xaxis", 2)["range"]
+    assert 0 < low < first < last < high < 200
+
+    assert page.texts("#samples td")[0] == "403"
+    browser.execute_cdp_cmd(
+        "Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(Path.cwd())}
+    )
+    page.find("#samples a")[0].click()
+    saved = Path("dropped_samples.csv")
+    page.wait(lambda: saved.exists() and saved.stat().st_size > 0)
+    assert saved.read_text() == spikeguard("inspect", "run", "--samples").stdout
+
+
+def test_a_return_in_place_moves_its_batches_out_of_the_kept_curve(report):
+    Toy(rate_from={100: 40}, is_stream=True).train(recover=True)
+    traces = report("run", "--no-tuning").traces()
+    assert places(traces["abandoned"]) == json_of("inspect", "run")["batches"]
+    assert sorted(places(traces["abandoned"]) + places(traces["value"])) == list(range(260))
+
+
+def test_a_run_that_gave_up_at_its_start_has_only_abandoned_batches(report):
+    Toy(rate_from={0: -50}).train(recover=True, recovery={"max_attempts": 1})
+    page = report("run")
+    assert page.texts("#opening")[0].startswith("The guard stopped the run")
+    assert "abandoned" in page.traces()
+
+
+def test_a_rate_of_0_gets_an_axis_that_shows_it(report):
+    Toy(rate_from={100: 40, 200: 0}).train(recover=True)
+    page = report("run", "--no-tuning")
+    assert page.axis("yaxis", 1)["type"] == "linear"
+    assert page.traces(1)["applied"][-1] == (259, 0)
+
+
+def test_the_ranks_at_fault_have_a_table(report):
+    write_exclusions("x.jsonl", skip_line(5, 3, "a"), skip_line(9, 3, "a"))
+    page = report(write_log("log.csv", curve(100)), "--excluded", "x.jsonl", "--no-tuning")
+    assert page.texts("#ranks td") == ["3", "a", "2", "0", "loss spike", "5, 9"]
+
+
+def test_another_programs_log_has_a_story_too(report):
+    page = report(write_log("log.csv", curve(300, {100: 9}) + [math.nan] * 5), "--no-tuning")
+    assert "was never finite from step 300 on" in page.texts("#opening")[0]
+    assert "would have skipped 1 batch" in page.texts("#story .episode")[0]
+    assert "A log alone cannot tell" in page.texts("#story > p")[-1]
+
+
+def test_a_million_batches_with_many_returns_draw_few_points(report):
+    def write(path, batches, level):
+        noise = curve(1000, level=level, noise=0.02)
+        rows = (f"{batch},{batch + 1},{noise[batch % 1000]},,\n" for batch in batches)
+        path.write_text("batch,step,loss,events,spikeguard_format\n" + next(rows)[:-1] + "1\n")
+        with path.open("a") as file:
+            file.writelines(rows)
+
+    Path("run/earlier").mkdir(parents=True)
+    write(Path("run/metrics.csv"), range(1_000_000), 3)
+    starts = range(10_000, 1_000_000, 10_000)
+    for number, start in enumerate(starts, 1):
+        write(Path(f"run/earlier/abandoned-{number}.csv"), range(start, start + 1001), 3.01)
+    line = {"type": "return", "cause": "state", "reason": "drift", "signal": "loss", "value": 3}
+    write_exclusions(
+        "run/excluded_batches.jsonl", *(line | {"batch": s + 1000, "to_batch": s} for s in starts)
+    )
+    page = report("run", "--no-tuning")
+    traces = page.traces()
+    assert max(map(len, traces.values())) <= 2000
+    assert places(traces["drift"]) == [start + 1000 for start in starts]
+    assert places(traces["abandoned"]).count(None) == len(starts) - 1
+    assert len(page.find("#story li")) == 8

@@ -14,6 +14,7 @@ from cli_support import (
     write_exclusions,
     write_log,
 )
+from guarded_toy import Toy
 
 FEW = ["--windows", "64,256", "--thresholds", "2,2.5,3,3.5,4,5,6,8,12,20,40"]
 
@@ -182,3 +183,52 @@ def test_hard_batches_that_a_run_skipped_are_no_faults_and_no_reason_to_raise_th
     strict = json_of("tune", "run", *FEW, "--on-spike", "skip")
     assert [each["first_step"] for each in strict["bad"]] == [4000]
     assert loss_of(strict)["before"]["fitted_alarms"] > 200
+
+
+def test_tune_says_when_nothing_beats_the_defaults():
+    # No threshold of these is better, and the next best is ahead by under a tenth.
+    log = write_log("log.csv", curve(30_000))
+    flags = ["--windows", "1024", "--thresholds", "5.75,8"]
+    assert "Nothing beats the defaults here" in spikeguard("tune", log, *flags).stdout
+    assert json_of("tune", log, *flags)["options"]["loss"] == {"window": 1024, "threshold": 6}
+    assert not json_of("tune", log, *flags)["improves"]
+    assert json_of("tune", log)["improves"]
+    assert "This beats the defaults. For loss, it sees" in prose(spikeguard("tune", log).stdout)
+
+
+def test_a_report_that_costs_no_batch_does_not_raise_the_threshold_of_a_short_log():
+    falling = [3 + 8 * 0.98**step + value for step, value in enumerate(curve(2000, level=0))]
+    falling[1500] = 3.72
+    tuned = json_of("tune", write_log("log.csv", falling))
+    assert (tuned["replayed_alarms"], tuned["replayed_actions"], tuned["improves"]) == (1, 0, False)
+
+
+@pytest.mark.parametrize(
+    ("toy", "options"),
+    [
+        (Toy(shifted={100: 4}), {"recover": True}),
+        (
+            Toy(shifted=dict.fromkeys(range(150, 400), 6), lr=0.002, batches=400),
+            {"snapshot_every": 20},
+        ),
+    ],
+    ids=["by an experiment", "by a rollback"],
+)
+def test_what_the_run_has_found_to_be_data_is_no_fault(toy, options):
+    assert toy.train(**options)
+    assert json_of("tune", "run")["bad"] == []
+
+
+def test_a_batch_that_was_taken_back_is_no_fault():
+    Toy(shifted={100: 4}).train()
+    assert [bad["first_step"] for bad in json_of("tune", "run")["bad"]] == [100]
+    spikeguard("include", "run", "100")
+    assert json_of("tune", "run")["bad"] == []
+
+
+def test_under_recover_tune_says_that_a_log_cannot_tell():
+    log = write_log("log.csv", curve(3000, {1500: 1}))
+    shown = prose(
+        spikeguard("tune", log, "--recover", "--thresholds", "6", "--windows", "1024").stdout
+    )
+    assert "would experiment on 1 of them, and a log alone cannot tell" in shown

@@ -33,6 +33,7 @@ inline std::size_t read_any_bytes(std::string_view bytes, std::size_t mode) {
   if (mode % 8 == 2) options.pattern = R"((?P<step>\d+)\D+(?P<loss>[\d.]+))";
   if (mode % 8 == 3) options.wait_for_more = [] { return false; };
   if (mode % 8 == 4) options.signals = {"epoch"};
+  if (mode % 8 == 5) options.where = {"step=20"};
   std::size_t rows = 0;
   try {
     LogReader reader("/proc/self/fd/" + std::to_string(file), options);

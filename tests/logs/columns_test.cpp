@@ -1,3 +1,5 @@
+#include <random>
+
 #include "logs/reading.hpp"
 
 namespace spikeguard::logs::test {
@@ -78,9 +80,39 @@ BOOST_AUTO_TEST_CASE(steps_that_go_backwards_are_restarts) {
   BOOST_TEST(says(read_bytes("step,loss\n4,1\n3,2\n2,3\n1,4\n").notes, "Sort the rows"));
 }
 
-BOOST_AUTO_TEST_CASE(a_new_epoch_or_a_lagging_rank_is_no_restart) {
+BOOST_AUTO_TEST_CASE(a_new_epoch_is_no_restart) {
   BOOST_TEST(steps_of("epoch,batch,loss\n0,0,3\n0,1,3\n1,0,3\n1,1,3\n2,0,3\n") == "0 1 2 3 4");
-  BOOST_TEST(steps_of("rank,step,loss\n0,1,3\n0,2,3\n1,1,3\n1,2,3\n0,3,3\n") == "1 2 1 2 3");
+  BOOST_TEST(steps_of("round,step,loss\n1,1,3\n1,2,3\n2,1,3\n2,2,3\n") == "1 2 3 4");
+}
+
+BOOST_AUTO_TEST_CASE(a_lagging_rank_is_a_series_of_its_own) {
+  const std::string text = "rank,step,loss\n0,1,3\n0,2,3\n1,1,3\n1,2,3\n0,3,3\n";
+  BOOST_TEST(says(rows_of(text), "\"rank=0\"\n  \"rank=1\""));
+  BOOST_TEST(steps_of(text, {.where = {"rank=0"}}) == "1 2 3");
+}
+
+BOOST_AUTO_TEST_CASE(a_mean_that_starts_anew_in_each_epoch_is_pointed_out) {
+  for (const int batches : {30, 200}) {
+    std::mt19937 draw(1);
+    std::string means = "epoch,batch,loss\n";
+    std::string losses = means;
+    for (int epoch = 0; epoch < 6; ++epoch) {
+      double sum = 0;
+      for (int batch = 1; batch <= batches; ++batch) {
+        const double loss = 1 + static_cast<double>(draw() % 1000) / 1000;
+        sum += loss;
+        const std::string place = std::to_string(epoch) + "," + std::to_string(batch) + ",";
+        means += place + std::to_string(sum / batch) + "\n";
+        losses += place + std::to_string(epoch == 1 && batch == 2 ? 50 : loss) + "\n";
+      }
+    }
+    BOOST_TEST(says(read_bytes(means).notes, "running mean"));
+    BOOST_TEST(!says(read_bytes(losses).notes, "Warning"));
+  }
+  // A run that begins again falls fast too.
+  const std::string runs =
+      stepped("9,$S,0.$S\n", 90, 99) + "0,0,99\n" + stepped("1,$S,$S0\n", 1, 9);
+  BOOST_TEST(!says(read_bytes("epoch,step,loss\n" + runs).notes, "Warning"));
 }
 
 BOOST_AUTO_TEST_CASE(a_step_has_to_behave_like_one) {

@@ -63,6 +63,18 @@ std::vector<Trainer> trainers() {
        "INFO:tensorflow:Saving dict for global step $S: global_step = $S, loss = 9.1\n"},
       {"phases", "step $S | val: n/a | eval_acc 0.5 | loss $L\n",
        "[eval] step $S | loss 9.1\nVal step $S Loss: 9.1\nstep $S | loss 9.1 (val)\n"},
+      {"Darknet",
+       " $S: $L, 9.1 avg loss, 0.001000 rate, 3.1 seconds, 192000 images\nLoaded: 0.1 seconds\n"},
+      {"older Darknet",
+       "Region 82 Avg IOU: 0.3, Class: 0.5, .5R: -nan, count: 4\n$S: $L, 9.1 avg, 0.001 rate\n"},
+      {"names after numbers", "step $S | $L loss | $G grad norm\n"},
+      {"YOLO",
+       "\n      Epoch    GPU_mem   box_loss  Instances       Size\n"
+       "\r    $S/200      4.1G      $L         30        640: 100%|####| 2/2 [00:01<00:00,  "
+       "3.3it/s]\n"
+       "      Class     Images  Instances      Box(P      mAP50): 100%|####| 9/9 [00:05<00:00]\n"
+       "        all        600        900      0.7      0.5\n"
+       "          7        600        900      0.7      0.5\n"},
       {"lines that ran together", "step $S loss $L"},
   };
 }
@@ -112,6 +124,44 @@ BOOST_AUTO_TEST_CASE(a_log_without_one_clear_loss_is_refused) {
                   "no training loss"));
   BOOST_TEST(says(rows_of(repeated("[1/9] Loss_D: 1.5 Loss_G: 2.5\n", 5) + "[1/9] Loss_D: 1.5\n"),
                   "several columns"));
+}
+
+BOOST_AUTO_TEST_CASE(an_epoch_needs_no_name) {
+  // $E stands for the epoch.
+  for (const std::string line :
+       {"Train: $E [ $S/3 ( 9%)]  Loss: 2.5 (3.0)\n", "[$E/9][$S/3] loss 2.5\n",
+        "[$E,  $S] loss: 2.5\n", "12:00:01 INFO $E/9 step $S loss 2.5\n",
+        "E $E | batch $S | loss 2.5\n", "Pass $E\nstep $S loss 2.5\n", "[$S/3] loss 2.5\n",
+        "Batch $S/3, loss 2.5\n", "\r 9%|#| $S/3 [00:01<00:01, loss=2.5]"}) {
+    std::string text;
+    for (const char* epoch : {"0", "1", "2"}) text += stepped(replaced(line, "$E", epoch), 1, 3);
+    BOOST_TEST(steps_of(text) == "1 2 3 4 5 6 7 8 9", line << " gives " << steps_of(text));
+  }
+  const std::string epoch = stepped("step $S loss 2.5\n", 1, 2);
+  BOOST_TEST(steps_of(epoch + "Epoch 0 done\n" + epoch + "Epoch 1 done\n" + epoch) ==
+             "1 2 3 4 5 6");
+  BOOST_TEST(steps_of(repeated(stepped("[$S/90] loss 2.5\n", 1, 3), 2)) == "1 2 3 !1 2 3");
+  BOOST_TEST(steps_of(repeated(stepped("Train: 0 [$S/3] loss 2.5\n", 1, 3), 2)) == "1 2 3 !1 2 3");
+}
+
+BOOST_AUTO_TEST_CASE(the_losses_of_layers_do_not_outvote_that_of_the_step) {
+  for (const std::string name : {"loss", "total_loss"}) {
+    const std::string layers =
+        repeated("v3 Region 82 Avg (IOU: 0.3), count: 4, " + name + " = 9.1\n", 12);
+    BOOST_TEST(rows_of(stepped(layers + " $S: 2.000000, 9.1 avg loss, 0.001 rate\n", 1, 3) +
+                       " 4: -nan, -nan avg loss, 0.001 rate\n") == "1,2, 2,2, 3,2, 4,nan,");
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_header_names_the_rows_below_it) {
+  const std::string text =
+      stepped("Epoch   box   total\nSaving a plot\n $S/9   2.5   nan: 100%|#| 2/2\n", 0, 1);
+  BOOST_TEST(rows_of(text, {.loss = "total"}) == "0,nan, 1,nan,");
+  const std::string expected = "1,2.5, 2,2.5, 3,2.5,";
+  BOOST_TEST(rows_of(stepped("step  lr  loss\n$S  1  2.5\nimages  P  R\n300  1  9.5\n", 1, 3)) ==
+             expected);
+  BOOST_TEST(rows_of(stepped("| step | loss |\n|---|---|\n| $S | 2.5 |\nsaving\ndone\n", 1, 3)) ==
+             expected);
 }
 
 BOOST_AUTO_TEST_CASE(commas_in_numbers) {

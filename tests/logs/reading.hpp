@@ -106,10 +106,10 @@ inline std::string steps_of(LogReader& reader) {
   return steps;
 }
 
-inline std::string steps_of(const std::string& bytes) {
+inline std::string steps_of(const std::string& bytes, const ReadOptions& options = {}) {
   const ScratchFolder folder;
   write_file(folder / "log", bytes);
-  LogReader reader(folder / "log", {});
+  LogReader reader(folder / "log", options);
   return steps_of(reader);
 }
 
@@ -124,6 +124,13 @@ inline std::string replaced(std::string text, const std::string& from, const std
     text.replace(at, from.size(), to);
   }
   return text;
+}
+
+/// The text once for each of these steps, which takes the place of "$S".
+inline std::string stepped(const std::string& text, int first, int last) {
+  std::string out;
+  for (int step = first; step <= last; ++step) out += replaced(text, "$S", std::to_string(step));
+  return out;
 }
 
 inline boost::test_tools::predicate_result says(const std::string& text, const std::string& part) {

@@ -82,6 +82,19 @@ BOOST_AUTO_TEST_CASE(what_is_no_log_is_named) {
   BOOST_TEST(says(read_path(folder.path()).error, "this folder holds no metrics.csv"));
 }
 
+BOOST_AUTO_TEST_CASE(settings_and_spikeguards_other_files_are_no_logs) {
+  for (const char* name :
+       {"v1/train/options.json", "v1/trainer/tuned.json", "v1/train/summary.json",
+        "v1/engine/guard-state.json", "v1/engine/adaptive.json", "v1/train/excluded_batches.jsonl",
+        "v2/excluded_batches.jsonl", "v3/story/excluded_batches.jsonl",
+        "v3/story/spikeguard_status.json"}) {
+    const Outcome outcome = read_path(std::filesystem::path(SPIKEGUARD_FIXTURES) / name);
+    BOOST_TEST(says(outcome.error, "not a training log"), name << ": " << outcome.error);
+  }
+  BOOST_TEST(says(rows_of(R"({"loss": {"window": 64}})"), "not a training log"));
+  BOOST_TEST(rows_of(R"({"version": 1, "loss": [2.5]})") == "0,2.5,");
+}
+
 BOOST_AUTO_TEST_CASE(a_name_cannot_reach_the_terminal_as_a_control_code) {
   const std::string error = rows_of("[{\"a\\u001b[2J loss\": 1, \"b loss\": 2}]");
   BOOST_TEST(says(error, "a\\x1b[2J loss"));
@@ -93,6 +106,11 @@ BOOST_AUTO_TEST_CASE(limits_are_stated_when_they_are_passed) {
                   "limit of 64 levels"));
   BOOST_TEST(says(rows_of(repeated("step 1 loss 2.5\n", 9) + std::string((4 << 20) + 1, 'x')),
                   "line 10 is longer than the limit of 4 MiB"));
+  const std::string opening = zipped("[1,");
+  BOOST_TEST(says(rows_of(opening + repeated(zipped(repeated("1,", 1 << 19)), 20)),
+                  "limit of 10000000 values"));
+  BOOST_TEST(says(rows_of(opening + repeated(zipped(std::string(1 << 20, ' ')), 3072)),
+                  "limit of 256 MiB"));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

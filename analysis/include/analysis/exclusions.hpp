@@ -49,6 +49,12 @@ std::optional<std::string> setback_note(const std::filesystem::path& path,
                                         const ExtendedRecord& done);
 /// A sentence for each of the ranks and hosts that were at fault most often.
 std::vector<std::string> recurrence_sentences(const Exclusions& exclusions);
+Json recurrence_json(const Exclusions& exclusions);
+/// A row for each rank that was alone at fault in any batch, most first.
+Table rank_table(const Exclusions& exclusions);
+/// A row for each sample that is dropped. The CSV holds nothing but numbers.
+Table sample_table(const Exclusions& exclusions);
+std::string samples_csv(const Exclusions& exclusions);
 
 /// Why a line excludes its batches, in a few words: "loss spike", or a person's note.
 std::string exclusion_reason(const ExclusionLine& line);

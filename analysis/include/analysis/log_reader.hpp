@@ -19,6 +19,10 @@ struct ReadOptions {
   std::vector<std::string> signals;  ///< --signal NAME: further columns to read
   std::string pattern;               ///< --pattern REGEX: its named groups are the columns
   std::string format;                ///< --format NAME, one of `format_names()`
+  /// --where NAME=VALUE: picks one of several series. `all` reads them as one.
+  std::vector<std::string> where;
+  /// Columns of spikeguard's own log that are read where they are there, and are no signals.
+  std::vector<std::string> asides;
 
   /// Gets lines for standard error, safe to print: the columns taken, then any warnings.
   std::function<void(const std::string&)> on_note;
@@ -41,6 +45,9 @@ struct Row : Values {
   std::int64_t step = 0;      ///< the number of rows before it, where the log has no steps
   bool restart = false;       ///< the step went backwards, or a followed file was written anew
   std::vector<Values> ranks;  ///< `Columns::ranks` entries, from `loss/rank0` and the like
+  /// Only in spikeguard's own log: one for each of `ReadOptions::asides`, and the cell `events`.
+  std::vector<std::optional<double>> asides;
+  std::string events;
 };
 
 /// What was taken from a log. Names are the log's own text; an empty one was not found.

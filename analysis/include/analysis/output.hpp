@@ -50,10 +50,15 @@ std::string with_commas(std::uint64_t count);
 std::string counted(std::uint64_t count, std::string_view one, std::string_view many = {});
 /// "60", or "60-63".
 std::string name_range(BatchRange range);
+/// "3-5, 12". A list of more than `most_named_ranges` is cut off.
+std::string name_ranges(const std::vector<BatchRange>& ranges, std::string_view between = ", ");
+inline constexpr std::size_t most_named_ranges = 12;
 /// "0-3, 7".
 std::string rank_list(const Event& event);
 /// A word that a shell takes as it is.
 std::string shell_word(std::string_view text);
+/// The same, and one that no command takes for a flag.
+std::string shell_path(const std::filesystem::path& path);
 
 /// A file that the user named for a result. Make it before the work, so that a bad name costs none.
 class OutputFile {

@@ -2,56 +2,21 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "analysis/output.hpp"
+#include "analysis/series.hpp"
 #include "spikeguard/detail/json.hpp"
 #include "spikeguard/detail/simulation.hpp"
 
-// A run's values in memory, and what the guard would have made of them.
+// What the guard would have made of a run's values.
 
 namespace spikeguard::analysis {
-
-/// One entry per row. An empty one was not logged, which is not the same as NaN.
-using Column = std::vector<std::optional<double>>;
-
-struct SignalSeries {
-  /// "loss", "grad_norm", or a name of the user's.
-  std::string name;
-  /// The all-rank value.
-  Column values;
-  /// Each rank's own value; no columns where they were not logged.
-  std::vector<Column> ranks;
-};
-
-/// A run's log in memory.
-struct Series {
-  /// For messages.
-  std::string name;
-  std::vector<std::int64_t> steps;
-  /// The rows at which the run went back to an earlier step, ascending.
-  std::vector<std::size_t> restarts;
-  std::vector<SignalSeries> signals;
-  /// The `steps` are batch indices, as in a guarded run's own log.
-  bool counts_batches = false;
-
-  std::size_t rows() const { return steps.size(); }
-  /// What a row is called.
-  const char* unit() const { return counts_batches ? "batch" : "step"; }
-  const char* units() const { return counts_batches ? "batches" : "steps"; }
-  /// The rank count of the per-rank columns; 1 without any.
-  int ranks() const;
-  bool restarts_at(std::size_t row) const;
-};
-
-/// The series that a log with these all-rank columns gives: the loss and the gradient norm come
-/// first, a step with no value is no row, and a step that goes backwards is a restart.
-/// Throws InputError if a column has not one entry for each step, or a name comes twice.
-Series series_from_columns(std::string name, const std::vector<std::int64_t>& steps,
-                           std::vector<std::pair<std::string, Column>> columns);
 
 /// An event at its place in a log. `Event::batch` and `since_batch` hold the log's steps.
 struct LoggedEvent {
@@ -59,6 +24,12 @@ struct LoggedEvent {
   Event event;
   /// Why the guard would have raised here where the events alone would not; usually empty.
   std::string stop_reason;
+  /// It comes from the guarded run's files, since its values cannot show it.
+  bool is_recorded = false;
+  /// `recover` would have experimented, so the action holds only if that had found nothing.
+  bool is_undecided = false;
+  /// What the record adds to it, such as where the run went back to.
+  std::string remark;
 };
 
 /// Events that follow each other closely.
@@ -100,14 +71,20 @@ Replay replay(const Series& series, const GuardOptions& options, bool with_trace
 /// value, infinity for a non-finite value.
 double severity(const Event& event);
 
+class RecordFollower;
+
 /// The same as `replay`, a row at a time, for a series that is still growing.
 ///
 /// At a restart the detectors go back to what they knew before that step, as those of a resumed
 /// run do. If the first new value is a spike even so, it is another run, and they start afresh.
+/// A guarded run's record says where it went back to, and what its experiments found.
 class Replayer {
  public:
   /// The series must outlive this, and keep its signals.
   Replayer(const Series& series, GuardOptions options, bool with_traces = false);
+  Replayer(const Replayer&) = delete;
+  Replayer& operator=(const Replayer&) = delete;
+  ~Replayer();
 
   /// Judges the rows that were added since the last call.
   void catch_up();
@@ -117,6 +94,8 @@ class Replayer {
  private:
   Verdict judge(std::size_t row);
   Verdict judge_after_restart(std::size_t row);
+  void keep_state_before(std::size_t row);
+  void go_back(std::int64_t step);
   void start_job(std::size_t rows_to_relearn);
   void record(std::size_t row, Verdict verdict);
   void join_incident(std::size_t index);
@@ -127,6 +106,11 @@ class Replayer {
   std::vector<std::size_t> numbers_;
   int ranks_;
   SimulatedJob job_;
+  // Null unless the series is a guarded run's own.
+  std::unique_ptr<RecordFollower> follower_;
+  // The job's state before each batch that the run is known to go back to.
+  std::map<std::int64_t, std::string> states_;
+  std::size_t targets_known_ = 0;
   // The rows that lead up to the present, without those that a restart abandoned.
   std::vector<std::size_t> lineage_;
   // Where in it the job's first batch is.
@@ -147,6 +131,8 @@ Json replay_json(const Series& series, const Replay& replay);
 Table event_table(const Series& series, const Replay& replay, bool all);
 /// The same columns with the events from `first` on, which must be in the last incident.
 Table newest_events(const Series& series, const Replay& replay, std::size_t first);
+/// "skip", or "drop" where that is done to single samples, or "experiment" where that comes first.
+std::string_view action_name(const LoggedEvent& logged);
 /// How much was flagged and what the guard would have done, in a sentence or two.
 std::string replay_summary(const Series& series, const Replay& replay);
 

@@ -89,6 +89,8 @@ struct Tuning {
   /// What `replay` finds with `options`: rows, and flagged rows that are no known fault.
   std::size_t rows = 0;
   std::size_t replayed_alarms = 0;
+  /// Those of them at which the guard would do more than report.
+  std::size_t replayed_actions = 0;
   /// Sentences for the user: what was assumed, and where the result is weak.
   std::vector<std::string> warnings;
 };
@@ -100,7 +102,8 @@ class NothingToTune : public InputError {
 };
 
 /// Takes the batches that a run skipped for that log's real faults, unless only a threshold below
-/// the default one in `request.options` flagged them.
+/// the default one in `request.options` flagged them. Those that an experiment or a person has
+/// found sound are set aside.
 void add_excluded_as_bad(const Exclusions& exclusions, std::size_t log, TuneRequest& request);
 
 /// Finds, for each signal, the window and threshold that detect the smallest spike within the
@@ -113,6 +116,13 @@ Json tuning_json(const Tuning& tuning);
 /// The options file for a tuning: the chosen windows and thresholds, and what else differs from the
 /// defaults. Loading it leaves a program's other options alone.
 std::string tuned_options_text(const Tuning& tuning);
+
+/// Whether any signal got another setting than it had.
+bool improves(const Tuning& tuning);
+/// That in a sentence or two, with what was gained.
+std::string tuning_verdict(const Tuning& tuning);
+/// What the guard would do to the logs' healthy steps under the chosen settings.
+std::string replayed_summary(const Tuning& tuning);
 
 /// A few thresholds around the chosen one, the setting before, and each other window at its best.
 Table trade_off_table(const SignalTuning& signal);

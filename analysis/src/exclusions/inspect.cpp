@@ -1,9 +1,6 @@
 // An excluded-batches file as JSON, as a table and in sentences.
 
 #include <algorithm>
-#include <functional>
-#include <map>
-#include <set>
 
 #include <fmt/format.h>
 
@@ -12,52 +9,6 @@
 
 namespace spikeguard::analysis {
 namespace {
-
-// A rank, or a whole host, that spoilt several batches.
-struct Culprit {
-  // Empty for a host on which several ranks were at fault.
-  std::optional<int> rank;
-  std::string host;
-  std::size_t batches = 0;
-};
-
-struct Recurrence {
-  // The batches that one rank alone spoilt, in a job of several.
-  std::size_t single_rank_batches = 0;
-  // Those with more than one of them, most first.
-  std::vector<Culprit> culprits;
-};
-
-// Superseded lines count too: a rollback undoes the damage, not the fault.
-Recurrence find_recurrence(const Exclusions& exclusions) {
-  using Batches = std::set<std::int64_t>;
-  Batches all;
-  std::map<std::string, std::map<int, Batches>> by_host;
-  for (const ExclusionLine& line : exclusions.lines()) {
-    const Event* event = event_of(line);
-    const auto* skip = std::get_if<SkipLine>(&line);
-    if (event == nullptr || event->ranks.size() != 1) continue;
-    const auto* found = std::get_if<RecoveryLine>(&line);
-    if (found != nullptr && (found->cause != Cause::hardware || found->rank_count == 1)) continue;
-    // In a job of one rank, that rank is no clue.
-    if (skip != nullptr ? skip->rank_count == 1 : event->host.empty()) continue;
-    all.insert(event->batch);
-    by_host[event->host][event->ranks.front()].insert(event->batch);
-  }
-
-  Recurrence found{.single_rank_batches = all.size()};
-  for (const auto& [host, ranks] : by_host) {
-    Batches of_host;
-    for (const auto& [rank, batches] : ranks) {
-      of_host.insert(batches.begin(), batches.end());
-      found.culprits.push_back({rank, host, batches.size()});
-    }
-    if (ranks.size() > 1 && !host.empty()) found.culprits.push_back({{}, host, of_host.size()});
-  }
-  std::erase_if(found.culprits, [](const Culprit& culprit) { return culprit.batches < 2; });
-  std::ranges::stable_sort(found.culprits, std::greater{}, &Culprit::batches);
-  return found;
-}
 
 Json batches_json(const std::vector<BatchRange>& ranges) {
   constexpr std::uint64_t most_listed = 10'000'000;
@@ -97,6 +48,7 @@ std::vector<std::string> recovery_details(const RecoveryLine& line) {
     details.push_back(line.cap ? fmt::format("learning rate capped at {:.3g}", *line.cap)
                                : "learning rate not capped");
   }
+  if (line.kind == reached) details.emplace_back("the run came this far with no other decision");
   if (!line.layer.empty()) details.push_back("moved first: " + line.layer);
   return details;
 }
@@ -118,19 +70,6 @@ std::vector<std::string> line_details(const ExclusionLine& line) {
   }
   if (event->transient) details.emplace_back("it did not come back when the batch was run again");
   return details;
-}
-
-constexpr std::size_t most_named_ranges = 12;
-
-// "3-5, 12". A long list is cut off.
-std::string name_ranges(const std::vector<BatchRange>& ranges, std::string_view between = ", ") {
-  std::string text;
-  for (std::size_t i = 0; i < ranges.size(); ++i) {
-    if (i == most_named_ranges) return text + " and more";
-    if (i > 0) text += between;
-    text += name_range(ranges[i]);
-  }
-  return text;
 }
 
 // What is left of a line that is partly taken back; nothing for any other.
@@ -200,15 +139,12 @@ Json record_json(const ExclusionRecord& record) {
       lines.back()["remaining"].push_back(Json::array({range.first, range.last}));
     }
   }
-  Json recurring = Json::array();
-  for (const Culprit& culprit : find_recurrence(exclusions).culprits) {
-    recurring.push_back({{"rank", culprit.rank ? Json(*culprit.rank) : Json()},
-                         {"host", culprit.host},
-                         {"batches", culprit.batches}});
-  }
-  return {{"version", output_version},         {"batches", batches_json(exclusions.ranges())},
-          {"data_order", std::move(order)},    {"lines", std::move(lines)},
-          {"recurring", std::move(recurring)}, {"samples", exclusions.dropped_indices()}};
+  return {{"version", output_version},
+          {"batches", batches_json(exclusions.ranges())},
+          {"data_order", std::move(order)},
+          {"lines", std::move(lines)},
+          {"recurring", recurrence_json(exclusions)},
+          {"samples", exclusions.dropped_indices()}};
 }
 
 std::string exclusion_reason(const ExclusionLine& line) {
@@ -243,20 +179,6 @@ Table exclusion_table(const Exclusions& exclusions) {
     for (std::string& detail : details) table.rows.push_back({"", "", std::move(detail)});
   }
   return table;
-}
-
-std::vector<std::string> recurrence_sentences(const Exclusions& exclusions) {
-  constexpr std::size_t most_named = 5;
-  const Recurrence found = find_recurrence(exclusions);
-  std::vector<std::string> sentences;
-  for (const Culprit& culprit : found.culprits) {
-    if (sentences.size() == most_named) break;
-    std::string who = culprit.rank ? fmt::format("Rank {}", *culprit.rank) : "Ranks";
-    if (!culprit.host.empty()) who += " on host " + printable(culprit.host);
-    sentences.push_back(fmt::format("{} spoilt {} of the {} batches where one rank was at fault.",
-                                    who, culprit.batches, found.single_rank_batches));
-  }
-  return sentences;
 }
 
 std::string exclusion_summary(const Exclusions& exclusions) {
@@ -302,7 +224,7 @@ std::optional<std::string> setback_note(const std::filesystem::path& path,
   }
   const bool included = std::holds_alternative<IncludeLine>(done.exclusions.lines().back());
   return fmt::format("{} To undo this before then, run: spikeguard {} {} {}", where,
-                     included ? "exclude" : "include", shell_word(path.string()),
+                     included ? "exclude" : "include", shell_path(path),
                      name_ranges(done.changed, " "));
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,20 +8,10 @@
 #include <utility>
 #include <vector>
 
-#include "analysis/log_reader.hpp"
 #include "logs/record.hpp"
 
 // The formats: how each is recognised, and the reader that turns it into records.
 namespace spikeguard::logs {
-
-enum class Format { csv, jsonl, json, tensorboard, console, pattern };
-
-struct FormatName {
-  std::string_view flag;
-  std::string_view in_words;
-};
-
-FormatName name_of(Format format);
 
 /// One format's reader.
 class Source {
@@ -47,15 +36,19 @@ class LineSource : public Source {
   RecordBuilder builder_;
 };
 
-struct OpenLog {
-  Format format = Format::csv;
-  std::unique_ptr<Source> source;
+using Reader = std::unique_ptr<Source>(std::unique_ptr<Input> input, Context& context);
+Reader read_table, read_json_lines, read_json_document, read_event_file, read_console, read_pattern;
+
+struct FormatInfo {
+  std::string_view flag;
+  std::string_view in_words;
+  Reader* read;
 };
 
-/// Tells the format from the first bytes. While a followed log is too short to tell, it calls
-/// `wait`, which must in the end make the context stop following.
-OpenLog open_log(const std::filesystem::path& path, const ReadOptions& options, Context& context,
-                 const std::function<void()>& wait);
+const FormatInfo& info_of(Format format);
+
+/// Tells the format from the first bytes, and waits while a followed log is too short to tell.
+std::unique_ptr<Source> open_log(const std::filesystem::path& path, Context& context);
 
 struct TableLayout {
   /// A line feed stands for a single column.
@@ -70,25 +63,17 @@ struct TableLayout {
 
 /// The table that these first lines of a file begin, if they do.
 std::optional<TableLayout> find_table(const std::vector<std::string>& lines);
-std::unique_ptr<Source> read_table(std::unique_ptr<Input> input, TableLayout layout,
-                                   Context& context);
 
 /// Both judge a file by its first lines or bytes.
 bool looks_like_json_lines(const std::vector<std::string>& lines);
 bool looks_like_json_document(std::string_view head);
-std::unique_ptr<Source> read_json_lines(std::unique_ptr<Input> input, Context& context);
-std::unique_ptr<Source> read_json_document(std::unique_ptr<Input> input, Context& context);
 
 /// How many of these lines have a named training loss.
 std::size_t count_console_losses(const std::vector<std::string>& lines);
-std::unique_ptr<Source> read_console(std::unique_ptr<Input> input, Context& context);
-std::unique_ptr<Source> read_pattern(std::unique_ptr<Input> input, const std::string& pattern,
-                                     Context& context);
 
 bool starts_event_file(std::string_view bytes);
 /// TensorBoard's files in a folder and below it, sorted.
 std::vector<std::filesystem::path> find_event_files(const std::filesystem::path& folder);
-std::unique_ptr<Source> read_event_file(std::unique_ptr<Input> input, Context& context);
 std::unique_ptr<Source> read_event_folder(const std::filesystem::path& folder, Context& context);
 
 }  // namespace spikeguard::logs

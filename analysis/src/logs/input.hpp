@@ -5,11 +5,16 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
+
+#include <zlib.h>
+
+#include "logs/text.hpp"
 
 // From a file to its bytes and its lines.
 namespace spikeguard::logs {
@@ -20,13 +25,17 @@ namespace limits {
 inline constexpr std::size_t mebibyte = std::size_t{1} << 20;
 
 inline constexpr std::size_t line_bytes = 4 * mebibyte;
-inline constexpr std::size_t json_bytes = 1024 * mebibyte;
+inline constexpr std::size_t json_bytes = 256 * mebibyte;
+inline constexpr std::size_t json_values = 10'000'000;
 inline constexpr std::size_t json_depth = 64;
 inline constexpr std::size_t event_bytes = 1024 * mebibyte;
 inline constexpr std::size_t event_runs = 256;
 inline constexpr std::size_t names = 100'000;
-/// How far a log is read ahead to choose its columns.
+/// How far a log is read ahead to tell its format, and to choose its columns.
+inline constexpr std::size_t head_bytes = 1 << 16;
 inline constexpr std::size_t surveyed_values = 1'000'000;
+/// A name with more values than this is a measurement, unless its words say otherwise.
+inline constexpr std::size_t series = 256;
 /// A longer name is cut short, not refused.
 inline constexpr std::size_t name_bytes = 512;
 
@@ -41,13 +50,15 @@ class Notes {
   void say(const std::string& text) const {
     if (sink_) sink_(text);
   }
-  /// Only the first warning on each topic is passed on.
-  void warn(std::string_view topic, const std::string& text) {
-    if (!topics_.emplace(topic).second) return;
+  /// Only the first warning of each wording is passed on.
+  template <class... Values>
+  void warn(fmt::format_string<Values...> message, Values&&... values) {
+    if (!wordings_.insert(fmt::to_string(fmt::string_view(message))).second) return;
+    const std::string text = fmt::format(message, std::forward<Values>(values)...);
     held_.push_back("Warning: " + log_ + ": " + text);
     if (released_) release();
   }
-  void warn_cut_off() { warn("cut", "its end is cut off; the unfinished part was left out"); }
+  void warn_cut_off() { warn("its end is cut off; the unfinished part was left out"); }
   void release() {
     released_ = true;
     for (const std::string& text : std::exchange(held_, {})) say(text);
@@ -56,7 +67,7 @@ class Notes {
  private:
   std::string log_;
   std::function<void(const std::string&)> sink_;
-  std::set<std::string> topics_;
+  std::set<std::string> wordings_;
   std::vector<std::string> held_;
   bool released_ = false;
 };
@@ -74,9 +85,6 @@ struct Rewritten : std::exception {};
 class Input {
  public:
   Input(std::filesystem::path path, const Follow& follow);
-  Input(const Input&) = delete;
-  Input& operator=(const Input&) = delete;
-  ~Input();
 
   /// What has been read and not yet consumed. Valid until the next `read_more`.
   std::string_view pending() const { return std::string_view(buffer_).substr(consumed_); }
@@ -85,28 +93,30 @@ class Input {
   bool read_more();
   /// Reads until `bytes` are pending, and says whether they are.
   bool fill(std::size_t bytes);
+  /// The first lines that `Lines` would give. Nothing is consumed.
+  std::vector<std::string> first_lines();
 
   /// Nothing will ever be added to `pending`.
   bool ended() const { return ended_; }
   /// It ended in a place where its writer had not finished.
-  bool interrupted() const;
+  bool interrupted() const { return interrupted_; }
+  bool cut_off() const { return interrupted_ && (follow_ == Follow::no || !pending().empty()); }
 
  private:
-  class Decoder;
-
-  std::size_t read_file(std::string& chunk);
-  bool overwritten() const;
+  std::string read_chunk();
+  std::string last_bytes_read() const;
   bool replaced() const;
 
   std::filesystem::path path_;
   const Follow& follow_;
-  int file_ = 0;
+  int file_;
+  std::unique_ptr<gzFile_s, decltype(&gzclose)> stream_;  ///< owns the file
   bool regular_ = false;
   bool ended_ = false;
-  bool given_up_ = false;
-  std::int64_t offset_ = 0;
+  bool interrupted_ = false;
   std::string last_read_;
-  std::unique_ptr<Decoder> decoder_;
+  std::optional<Encoding> encoding_;
+  std::string undecoded_;
   std::string buffer_;
   std::size_t consumed_ = 0;
 };
@@ -135,8 +145,5 @@ class Lines {
   bool line_feeds_ = false;
   bool open_ended_ = false;
 };
-
-/// The first lines that `Lines` would give for a text, less the blank ones, which it also skips.
-std::vector<std::string> first_lines(std::string_view text, bool whole, std::size_t count);
 
 }  // namespace spikeguard::logs

@@ -2,16 +2,16 @@
 #include <array>
 #include <cmath>
 #include <cstddef>
+#include <deque>
 #include <limits>
 #include <map>
+#include <span>
 
-#include <fmt/format.h>
 #include <rapidjson/document.h>
 #include <rapidjson/error/en.h>
 
 #include "logs/formats.hpp"
 #include "logs/json_text.hpp"
-#include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {
 namespace {
@@ -69,6 +69,7 @@ class JsonLinesSource final : public LineSource {
   using LineSource::LineSource;
 
   bool next(Record& record) override {
+    Names& names = context_.names;
     for (std::string_view line; lines_.next(line);) {
       JsonText json = tidy_json(line);
       rapidjson::MemoryPoolAllocator<> allocator(pool_.data(), pool_.size());
@@ -77,14 +78,17 @@ class JsonLinesSource final : public LineSource {
       const bool whole = !values.HasParseError() && !json.cut_off && json.end == line.size();
       if (whole && values.Empty()) continue;  // a comment
       if (whole && values.Size() == 1 && values[0].IsObject()) {
-        add_members(values[0], "", context_.names, builder_);
+        add_members(values[0], "", names, builder_);
+        // The names in a line tell its kind.
+        std::string kind;
+        for (auto field : builder_.so_far().fields) kind += names[field.name].text + ' ';
+        builder_.add_text(names.id(kind_of_line), trimmed(kind));
         if (builder_.finish(record, lines_.number())) return true;
       } else if (lines_.open_ended()) {
         context_.notes.warn_cut_off();
       } else {
-        context_.notes.warn("json", fmt::format("left out lines that are not one JSON object, such "
-                                                "as line {}: {}",
-                                                lines_.number(), shown(line)));
+        context_.notes.warn("left out lines that are not one JSON object, such as line {}: {}",
+                            lines_.number(), shown(line));
       }
     }
     return false;
@@ -99,179 +103,160 @@ class JsonLinesSource final : public LineSource {
 constexpr std::size_t most_containers = 32;
 constexpr std::size_t rows_that_name_columns = 100;
 
-const JsonValue* member_of(const JsonValue& object, const char* key) {
-  const auto found = object.FindMember(key);
-  return found == object.MemberEnd() ? nullptr : &found->value;
-}
+const JsonValue no_value;
 
-std::optional<double> number_at(const JsonValue& object, const char* key) {
-  const JsonValue* value = member_of(object, key);
-  return value != nullptr ? cell_number(text_of(*value)) : std::nullopt;
+const JsonValue& member_of(const JsonValue& object, const char* key) {
+  return object.IsObject() && object.HasMember(key) ? object[key] : no_value;
 }
 
 bool keyed_by_step(const JsonValue& object) {
-  return !object.ObjectEmpty() &&
-         std::all_of(object.MemberBegin(), object.MemberEnd(),
-                     [](const auto& member) { return is_whole_number(text_of(member.name)); });
+  const auto is_step = [](const auto& member) { return is_whole_number(text_of(member.name)); };
+  return !object.ObjectEmpty() && std::all_of(object.MemberBegin(), object.MemberEnd(), is_step);
 }
 
-// An object has no order of its own: with sorted keys, step 10 stands before step 2.
-std::vector<std::pair<double, const JsonValue*>> members_by_step(const JsonValue& object) {
-  std::vector<std::pair<double, const JsonValue*>> members;
-  members.reserve(object.MemberCount());
-  for (const auto& member : object.GetObject()) {
-    members.emplace_back(cell_number(text_of(member.name)).value_or(0), &member.value);
+// The elements of a list, or of an object keyed by step, each with its place. An object has no
+// order of its own: with sorted keys, step 10 stands before step 2.
+auto by_place(const JsonValue& series) {
+  std::vector<std::pair<double, const JsonValue*>> elements;
+  if (series.IsArray()) {
+    for (const JsonValue& value : series.GetArray()) elements.emplace_back(elements.size(), &value);
+    return elements;
   }
-  std::ranges::stable_sort(members, {}, [](const auto& member) { return member.first; });
-  return members;
+  for (const auto& member : series.GetObject()) {
+    elements.emplace_back(cell_number(text_of(member.name)).value_or(0), &member.value);
+  }
+  std::ranges::stable_sort(elements, {}, [](const auto& element) { return element.first; });
+  return elements;
 }
 
 // Finds the series in a document, wherever they are nested: lists of objects, of rows or of
-// numbers, and objects keyed by step. Each comes back as a list of records in its own order.
-class SeriesFinder {
+// numbers, and objects keyed by step. They are interleaved by step, so that values of one step
+// meet, but each keeps its own order.
+class JsonDocumentSource final : public Source {
  public:
-  explicit SeriesFinder(Context& context) : names_(context.names), builder_(context) {}
-
-  std::vector<std::vector<Record>> find(const JsonValue& root) {
+  JsonDocumentSource(const JsonValue& root, Context& context)
+      : names_(context.names), builder_(context) {
     Columns columns;
-    visit(root, "", columns);
+    visit(root, "", columns, no_value);
     add_columns(columns);
-    if (series_.empty() && root.IsObject()) {
+    if (records_.empty() && root.IsObject()) {
       add_members(root, "", names_, builder_);
-      keep(series_.emplace_back());
+      if (builder_.so_far().count(names_, &Meaning::whole_loss) == 0) {
+        fail("it is not a training log: it holds settings or a summary, and no series of values");
+      }
+      Series only;
+      keep(only);
     }
-    return std::move(series_);
+    std::ranges::stable_sort(records_, {}, &std::pair<double, Record>::first);
   }
 
+  bool next(Record& record) override {
+    if (next_ == records_.size()) return false;
+    record = std::move(records_[next_++].second);
+    return true;
+  }
+
+  bool ended() const override { return true; }
+
  private:
-  struct Column {
-    NameId name;
-    std::vector<std::string_view> cells;
+  struct Series {
+    double length = 0;
+    double reached = std::numeric_limits<double>::lowest();
   };
+  using Column = std::pair<NameId, std::vector<std::string_view>>;
   // The columns of one object, by their steps. Those with the same steps make one table.
   using Columns = std::map<std::vector<double>, std::vector<Column>>;
 
-  void keep(std::vector<Record>& series) {
-    if (!builder_.finish(series.emplace_back(), 0)) series.pop_back();
+  void keep(Series& series) {
+    Record record;
+    if (!builder_.finish(record, 0)) return;
+    const double step = record.find(record.step_name(names_)).value_or(series.length++);
+    series.reached = std::max(series.reached, step);
+    records_.emplace_back(series.reached, std::move(record));
   }
 
   NameId column_name(const std::string& path) {
     const NameId leaf = names_.id(leaf_of(path));
-    const Meaning& meaning = names_[leaf].meaning;
-    return meaning.places() ? leaf : names_.id(path.empty() ? "value" : path);
+    return names_[leaf].meaning.places() ? leaf : names_.id(path.empty() ? "value" : path);
   }
 
   void visit(const JsonValue& value, const std::string& path, Columns& columns,
-             const JsonValue* parent = nullptr) {
-    if (value.IsObject()) {
-      if (!keyed_by_step(value)) {
-        visit_object(value, path);
-      } else if (value.MemberBegin()->value.IsObject()) {
-        add_keyed_objects(value, path);
-      } else {
-        add_column(value, path, columns, parent);
-      }
-    } else if (value.IsArray() && !value.Empty()) {
-      if (value[0].IsObject()) {
-        add_objects(value, path);
-      } else if (value[0].IsArray()) {
-        add_rows(value, path, columns, parent);
-      } else {
-        add_column(value, path, columns, parent);
-      }
-    }
+             const JsonValue& parent) {
+    if (value.IsObject() && !keyed_by_step(value)) return visit_object(value, path);
+    if (value.IsArray() && value.Empty()) return;
+    const JsonValue& first = value.IsArray() ? value[0] : value.MemberBegin()->value;
+    if (first.IsObject()) return add_objects(value, path);
+    if (first.IsArray() && value.IsArray() && add_rows(value, path, parent)) return;
+    add_column(value, path, columns, parent);
   }
 
   void visit_object(const JsonValue& object, const std::string& path) {
     Columns columns;
-    // Looked up once: an object may have very many members.
-    const bool describes_series =
-        member_of(object, "start_step") != nullptr || member_of(object, "columns") != nullptr;
     for (const auto& member : object.GetObject()) {
       if (!member.value.IsObject() && !member.value.IsArray()) continue;
       const std::string_view key = text_of(member.name);
-      const bool described = describes_series && object.MemberCount() <= most_containers &&
-                             (key == "values" || key == "data");
-      visit(member.value, join_path(path, key, names_), columns, described ? &object : nullptr);
+      const bool described =
+          object.MemberCount() <= most_containers && (key == "values" || key == "data");
+      visit(member.value, join_path(path, key, names_), columns, described ? object : no_value);
     }
     add_columns(columns);
   }
 
   void add_objects(const JsonValue& list, const std::string& path) {
-    std::vector<Record> series;
-    for (rapidjson::SizeType i = 0; i < list.Size(); ++i) {
-      if (!list[i].IsObject()) continue;
-      add_members(list[i], path, names_, builder_);
+    Series series;
+    for (const auto& [place, object] : by_place(list)) {
+      if (!object->IsObject()) continue;
+      if (list.IsObject()) builder_.add(names_.id("position"), place);
+      add_members(*object, path, names_, builder_);
       keep(series);
-      if (list.Size() > most_containers) continue;
-      const JsonValue* name = member_of(list[i], "name");
-      const bool named = name != nullptr && name->IsString();
-      visit_object(list[i], join_path(path, named ? text_of(*name) : std::to_string(i), names_));
+      if (list.IsObject() || list.Size() > most_containers) continue;
+      const std::string_view name = text_of(member_of(*object, "name"));
+      visit_object(*object, join_path(path, name.empty() ? fmt::to_string(place) : name, names_));
     }
-    series_.push_back(std::move(series));
-  }
-
-  void add_keyed_objects(const JsonValue& object, const std::string& path) {
-    std::vector<Record> series;
-    for (const auto& [step, value] : members_by_step(object)) {
-      if (!value->IsObject()) continue;
-      builder_.add(names_.id("position"), step);
-      add_members(*value, path, names_, builder_);
-      keep(series);
-    }
-    series_.push_back(std::move(series));
   }
 
   // Megatron gives `start_step` and `step_interval` beside the values, and a quoted "nan" for a
   // step that it did not log.
   void add_column(const JsonValue& values, const std::string& path, Columns& columns,
-                  const JsonValue* parent) {
-    const auto start = parent != nullptr ? number_at(*parent, "start_step") : std::nullopt;
-    const double interval = start ? number_at(*parent, "step_interval").value_or(1) : 1;
+                  const JsonValue& parent) {
+    const auto start = cell_number(text_of(member_of(parent, "start_step")));
+    const double interval = cell_number(text_of(member_of(parent, "step_interval"))).value_or(1);
     std::vector<double> steps;
-    Column column{column_name(path)};
-    const auto add = [&](double step, const JsonValue& value) {
-      steps.push_back(std::isnan(step) ? 0 : step);
-      column.cells.push_back(start && text_of(value) == "nan" ? "" : text_of(value));
-    };
-    if (values.IsObject()) {
-      for (const auto& [step, value] : members_by_step(values)) add(step, *value);
-    } else {
-      for (const JsonValue& value : values.GetArray()) {
-        add(start.value_or(0) + interval * static_cast<double>(steps.size()), value);
+    std::vector<std::string_view> cells;
+    for (const auto& [place, value] : by_place(values)) {
+      // The losses of each epoch may have a list of their own.
+      const bool nested = value->IsArray() && values.IsArray();
+      for (const JsonValue& cell :
+           nested ? std::span(value->Begin(), value->End()) : std::span(value, 1)) {
+        const double counted = start.value_or(0) + interval * static_cast<double>(steps.size());
+        steps.push_back(values.IsObject() ? place : std::isnan(counted) ? 0 : counted);
+        cells.push_back(start && text_of(cell) == "nan" ? "" : text_of(cell));
       }
     }
-    columns[std::move(steps)].push_back(std::move(column));
+    columns[std::move(steps)].emplace_back(column_name(path), std::move(cells));
   }
 
-  void add_rows(const JsonValue& rows, const std::string& path, Columns& columns,
-                const JsonValue* parent) {
-    const std::vector<std::string> header = header_of(rows, parent);
-    const bool unnamed = std::ranges::any_of(
-        header, [](const std::string& name) { return name.starts_with("column "); });
-    if (unnamed && names_[column_name(path)].meaning.measures()) {
-      add_nested_lists(rows, path, columns);
-      return;
-    }
+  // False if the lists are no rows of a table, but parts of one column.
+  bool add_rows(const JsonValue& rows, const std::string& path, const JsonValue& parent) {
     std::vector<NameId> ids;
-    ids.reserve(header.size());
-    for (const std::string& name : header)
+    for (const std::string& name : header_of(rows, parent)) {
+      if (name.starts_with("column ") && names_[column_name(path)].meaning.measures()) return false;
       ids.push_back(column_name(join_path(path, name, names_)));
-    std::vector<Record> series;
+    }
+    Series series;
     for (const JsonValue& row : rows.GetArray()) {
       if (!row.IsArray() || row.Size() != ids.size()) continue;
       for (rapidjson::SizeType i = 0; i < row.Size(); ++i)
         builder_.add_cell(ids[i], text_of(row[i]));
       keep(series);
     }
-    series_.push_back(std::move(series));
+    return true;
   }
 
-  static std::vector<std::string> header_of(const JsonValue& rows, const JsonValue* parent) {
-    const JsonValue* given = parent != nullptr ? member_of(*parent, "columns") : nullptr;
-    if (given != nullptr && given->IsArray()) {
+  static std::vector<std::string> header_of(const JsonValue& rows, const JsonValue& parent) {
+    if (const JsonValue& given = member_of(parent, "columns"); given.IsArray()) {
       std::vector<std::string> header;
-      for (const JsonValue& name : given->GetArray()) header.emplace_back(text_of(name));
+      for (const JsonValue& name : given.GetArray()) header.emplace_back(text_of(name));
       return header;
     }
     // So wide a row is a list of values, and one name is enough to say so.
@@ -288,54 +273,46 @@ class SeriesFinder {
     return positional_names(first);
   }
 
-  // One list of losses for each epoch.
-  void add_nested_lists(const JsonValue& lists, const std::string& path, Columns& columns) {
-    std::vector<double> steps;
-    Column column{column_name(path)};
-    for (const JsonValue& list : lists.GetArray()) {
-      if (!list.IsArray()) continue;
-      for (const JsonValue& value : list.GetArray()) {
-        steps.push_back(static_cast<double>(steps.size()));
-        column.cells.push_back(text_of(value));
-      }
-    }
-    columns[std::move(steps)].push_back(std::move(column));
-  }
-
   void add_columns(const Columns& columns) {
     for (const auto& [steps, table] : columns) {
-      std::vector<Record> series;
+      Series series;
       for (std::size_t row = 0; row < steps.size(); ++row) {
-        for (const Column& column : table) builder_.add_cell(column.name, column.cells[row]);
-        if (!builder_.so_far().fields.empty() || !builder_.so_far().texts.empty()) {
-          builder_.add(names_.id("position"), steps[row]);
-        }
+        for (const auto& [name, cells] : table) builder_.add_cell(name, cells[row]);
+        if (builder_.so_far().fields.empty() && builder_.so_far().texts.empty()) continue;
+        builder_.add(names_.id("position"), steps[row]);
         keep(series);
       }
-      series_.push_back(std::move(series));
     }
   }
 
   Names& names_;
   RecordBuilder builder_;
-  std::vector<std::vector<Record>> series_;
+  std::deque<std::pair<double, Record>> records_;
+  std::size_t next_ = 0;
 };
 
 [[noreturn]] void fail_in_json(std::string_view text, std::size_t at, std::string_view why) {
   const auto line = 1 + std::ranges::count(text.substr(0, at), '\n');
   const std::string_view rest = text.substr(std::min(at, text.size()), 30);
-  throw InputError(fmt::format("line {} is not valid JSON at {}: {}", line,
-                               shown(rest.substr(0, rest.find_first_of("\r\n"))), why));
+  fail("line {} is not valid JSON at {}: {}", line,
+       shown(rest.substr(0, rest.find_first_of("\r\n"))), why);
 }
 
-std::vector<std::vector<Record>> read_series(Input& input, Context& context) {
-  if (input.fill(limits::json_bytes + 1)) {
-    throw InputError(
-        fmt::format("it is larger than the limit of {} MiB for one JSON document; "
-                    "JSON Lines have no limit",
-                    limits::json_bytes / limits::mebibyte));
+}  // namespace
+
+std::unique_ptr<Source> read_json_lines(std::unique_ptr<Input> input, Context& context) {
+  return std::make_unique<JsonLinesSource>(std::move(input), context);
+}
+
+std::unique_ptr<Source> read_json_document(std::unique_ptr<Input> input, Context& context) {
+  if (context.follow != Follow::no) {
+    context.notes.warn("a JSON document cannot be followed, so it was read once");
   }
-  const std::string_view text = input.pending();
+  if (input->fill(limits::json_bytes + 1)) {
+    fail("it is larger than the limit of {} MiB for one JSON document; JSON Lines have no limit",
+         limits::json_bytes / limits::mebibyte);
+  }
+  const std::string_view text = input->pending();
   JsonText json = tidy_json(text);
   if (json.end < text.size()) fail_in_json(text, json.end, "Text stands outside the document.");
   if (json.cut_off) context.notes.warn_cut_off();
@@ -346,56 +323,7 @@ std::vector<std::vector<Record>> read_series(Input& input, Context& context) {
     fail_in_json(tidy_json(text).array, values.GetErrorOffset(),
                  rapidjson::GetParseError_En(values.GetParseError()));
   }
-  return SeriesFinder(context).find(values.Size() == 1 ? values[0] : values);
-}
-
-std::optional<double> best_step(const Record& record, const Names& names) {
-  const auto fit = [&](const Field& field) { return names[field.name].meaning.step; };
-  const auto best = std::ranges::max_element(record.fields, {}, fit);
-  if (fit(*best) <= StepFit::epoch) return std::nullopt;
-  return best->value;
-}
-
-// The series are interleaved by step, so that values of one step meet. Each keeps its own order.
-class JsonDocumentSource final : public Source {
- public:
-  JsonDocumentSource(Input& input, Context& context) : series_(read_series(input, context)) {
-    for (std::vector<Record>& series : series_) {
-      double reached = std::numeric_limits<double>::lowest();
-      for (std::size_t i = 0; i < series.size(); ++i) {
-        const auto step = best_step(series[i], context.names);
-        reached = std::max(reached, step.value_or(static_cast<double>(i)));
-        order_.emplace_back(reached, &series[i]);
-      }
-    }
-    std::ranges::stable_sort(order_, {}, &std::pair<double, Record*>::first);
-  }
-
-  bool next(Record& record) override {
-    if (next_ == order_.size()) return false;
-    record = std::move(*order_[next_++].second);
-    return true;
-  }
-
-  bool ended() const override { return true; }
-
- private:
-  std::vector<std::vector<Record>> series_;
-  std::vector<std::pair<double, Record*>> order_;
-  std::size_t next_ = 0;
-};
-
-}  // namespace
-
-std::unique_ptr<Source> read_json_lines(std::unique_ptr<Input> input, Context& context) {
-  return std::make_unique<JsonLinesSource>(std::move(input), context);
-}
-
-std::unique_ptr<Source> read_json_document(std::unique_ptr<Input> input, Context& context) {
-  if (context.follow != Follow::no) {
-    context.notes.warn("follow", "a JSON document cannot be followed, so it was read once");
-  }
-  return std::make_unique<JsonDocumentSource>(*input, context);
+  return std::make_unique<JsonDocumentSource>(values.Size() == 1 ? values[0] : values, context);
 }
 
 }  // namespace spikeguard::logs

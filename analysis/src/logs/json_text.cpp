@@ -3,10 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include <fmt/format.h>
-
 #include "logs/formats.hpp"
-#include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {
 namespace {
@@ -47,7 +44,7 @@ std::size_t copy_bare_value(std::string_view text, std::size_t at, std::string& 
     return is_letter(c) || is_digit(c) || c == '.' || c == '+' || c == '-';
   });
   const std::string_view word = text.substr(at, end - at);
-  const auto number = is_digit(word.back()) ? std::nullopt : cell_number(word);
+  const auto number = is_letter(word.back()) ? cell_number(word) : std::nullopt;
   if (number && !std::isfinite(*number)) {
     out += std::isnan(*number) ? "\"NaN\"" : *number > 0 ? "\"inf\"" : "\"-inf\"";
   } else {
@@ -72,13 +69,18 @@ JsonText tidy_json(std::string_view text) {
   std::string& out = json.array;
   std::vector<OpenBracket> open;
   std::size_t at = 0;
+  std::size_t values = 0;
   while (at < text.size()) {
     const char c = text[at];
     std::size_t end = at + 1;
+    if ((c == ',' || c == '{' || c == '[') && ++values > limits::json_values) {
+      fail(
+          "it has more than the limit of {} values for one JSON document; JSON Lines have no limit",
+          limits::json_values);
+    }
     if (c == '{' || c == '[') {
       if (open.size() == limits::json_depth) {
-        throw InputError(
-            fmt::format("its JSON is nested deeper than the limit of {} levels", open.size()));
+        fail("its JSON is nested deeper than the limit of {} levels", open.size());
       }
       out += c;
       open.push_back({c == '{' ? '}' : ']', out.size()});
@@ -115,33 +117,22 @@ JsonText tidy_json(std::string_view text) {
 
 bool looks_like_json_document(std::string_view head) {
   head.remove_prefix(json_start(head));
-  const std::string_view inside = head.substr(std::min<std::size_t>(head.size(), 1));
-  const std::string_view first = inside.substr(json_start(inside));
-  if (head.starts_with('{')) {
-    if (!first.starts_with('"') && !first.starts_with('}')) return false;
-  } else if (!head.starts_with('[')) {
-    return false;
-  } else if (first.find_first_of("[]{\"") != 0 && !first.starts_with("null")) {
-    // "[2024-05-01 ..." begins a console line.
-    const auto number = leading_number(first);
-    const char next = number ? char_at(first, skip_while(first, number->length, is_blank)) : ' ';
-    if (next != ',' && next != ']') return false;
-  }
-  // A console log may begin with its settings as JSON.
-  return tidy_json(head).end == head.size();
+  if (!head.starts_with('{') && !head.starts_with('[')) return false;
+  // "{'loss': ..." and "[2024-05-01 ..." begin console lines.
+  static const Regex member(R"(^["}])");
+  static const Regex element(
+      R"(^([][{"]|null|(?i:[-+]?([\d.]+(e[-+]?\d+)?|nan|inf(inity)?))\s*[],]))");
+  const std::string_view first = head.substr(1 + json_start(head.substr(1)));
+  // A console log may also begin with its settings as JSON.
+  return (head[0] == '{' ? member : element).is_in(first) && tidy_json(head).end == head.size();
 }
 
 bool looks_like_json_lines(const std::vector<std::string>& lines) {
-  if (lines.empty() || trimmed(lines[0]) == "{") return false;
-  if (const std::string_view first = trimmed(lines[0]);
-      first == "[" || first.starts_with("[{") || first.ends_with('[')) {
-    return false;
-  }
-  const auto objects = std::ranges::count_if(lines, [](const std::string& line) {
-    const std::string_view text = trimmed(line);
-    return text.starts_with('{') && trimmed(text.substr(1)).starts_with('"') && text.ends_with('}');
-  });
-  return objects > 1 && 2 * static_cast<std::size_t>(objects) >= lines.size();
+  static const Regex opens_document(R"(^\s*(\{\s*$|\[\{)|\[\s*$)");
+  static const Regex object(R"(^\s*\{\s*".*\}\s*$)");
+  if (lines.empty() || opens_document.is_in(lines[0])) return false;
+  const auto objects = std::ranges::count_if(lines, [](auto& line) { return object.is_in(line); });
+  return objects > 1 && 2 * objects >= std::ssize(lines);
 }
 
 }  // namespace spikeguard::logs

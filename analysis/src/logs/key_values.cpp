@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include <fmt/ranges.h>
+
 #include "logs/input.hpp"
 #include "logs/text.hpp"
 
@@ -18,14 +20,9 @@ bool is_quote(char c) { return c == '"' || c == '\'' || c == '\\'; }
 
 class KeyValueScanner {
  public:
-  KeyValueScanner(std::string_view line, std::vector<KeyValue>& found)
-      : line_(line), found_(found) {
-    // "|   loss   | 0.25 |" is one row of a box.
-    const std::string_view text = trimmed(line);
-    boxed_ = text.starts_with('|') && text.ends_with('|') && std::ranges::count(text, '|') == 3;
-  }
+  explicit KeyValueScanner(std::string_view line) : line_(line) {}
 
-  void scan() {
+  std::vector<KeyValue> scan() {
     while (at_ < line_.size()) {
       const char c = line_[at_];
       if (is_blank(c)) {
@@ -38,6 +35,8 @@ class KeyValueScanner {
         take_mark(c);
       }
     }
+    name_number_before();
+    return std::move(found_);
   }
 
  private:
@@ -51,10 +50,11 @@ class KeyValueScanner {
     if (is_digit(peek(at))) return true;
     if (peek(at) == '.') return is_digit(peek(at + 1)) && peek(at - 1) != '.';
     // "nan" is also a word, as in "number of nan iterations".
-    if (words_.empty() || !is_letter(peek(at))) return false;
+    const bool in_list = words_.empty() && !found_.empty() && found_.back().key.empty();
+    if ((words_.empty() && !in_list) || !is_letter(peek(at))) return false;
     const auto number = leading_number(line_.substr(at, sizeof "infinity"));
     if (!number || is_word_character(peek(at + number->length))) return false;
-    return assigned_ || meaning_of(key_from(0)).measures();
+    return in_list || assigned_ || meaning_of(key()).measures();
   }
 
   void take_blanks() {
@@ -79,6 +79,9 @@ class KeyValueScanner {
       assigned_ = true;
       return;
     }
+    if (assigned_ && names_a_series(word)) {
+      return found_.push_back({.key = take_key(false), .word = word, .begin = at_});
+    }
     if (assigned_ && is_missing(word)) words_.clear();  // "val: n/a" says nothing of the rest
     if (assigned_) drop_words();
     const char next = peek(after_blanks(at_));
@@ -90,6 +93,12 @@ class KeyValueScanner {
     add_word(word);
   }
 
+  // "run=a" does, but neither "run: step 5" nor a path.
+  bool names_a_series(std::string_view word) const {
+    if (meaning_of(key()).series == SeriesFit::none || word.find('/') != word.npos) return false;
+    return !meaning_of(word).measures() && !meaning_of(word).places();
+  }
+
   void add_word(std::string_view word) {
     if (words_.size() == most_key_words) drop_first_words(1);
     words_.push_back(word);
@@ -98,6 +107,7 @@ class KeyValueScanner {
   void take_mark(char c) {
     const bool colon = line_.substr(at_).starts_with(wide_colon);
     if (c == '(' && take_aside()) return;
+    if (c == ',' || c == '|') name_number_before();
     at_ += colon ? wide_colon.size() : 1;
     if (is_quote(c)) return;
     if (c == ':' || c == '=' || colon || (c == '|' && boxed_) || (c == '>' && assigned_)) {
@@ -109,6 +119,17 @@ class KeyValueScanner {
     const bool leads_in = c == '[' || c == '(' || c == '#' || c == '-';
     const std::size_t next = after_blanks(peek(at_) == '[' ? at_ + 1 : at_);
     if (!leads_in || !number_at(next)) drop_words();
+  }
+
+  // In "2.5 loss, 0.1 rate", words that lead to no number name the one before them.
+  void name_number_before() {
+    if (words_.empty() || assigned_ || found_.empty()) return;
+    KeyValue& last = found_.back();
+    if (!last.key.empty() || last.whole || words_[0].data() != line_.data() + after_number_) return;
+    last.key = key();
+    // "1.38, 0.97 avg" is a loss and its average.
+    KeyValue& before = found_[found_.size() - std::min<std::size_t>(found_.size(), 2)];
+    if (words_[0] == "avg" && before.key.empty() && !before.whole) before.key = "loss";
   }
 
   // A word in brackets belongs to the key: "loss (avg)", "Epoch(val)", "time (ms)". After a value,
@@ -130,15 +151,12 @@ class KeyValueScanner {
   }
 
   void take_number() {
-    Number number = leading_number(line_.substr(at_)).value_or(Number{0, 1});
-    bool whole = is_whole_number(line_.substr(at_, number.length));
-    if (whole && peek(at_ + number.length) == ',') whole = take_commas(number);
-    KeyValue pair{.value = number.value, .begin = at_, .end = at_ + number.length};
-    at_ = pair.end;
-    if (const std::size_t slash = after_blanks(at_); whole && peek(slash) == '/') {
-      const std::size_t total = after_blanks(slash + 1);
-      pair.out_of = is_digit(peek(total));
-      if (pair.out_of) at_ = skip_digit_groups(total);
+    const auto [number, whole] = read_number();
+    KeyValue pair{.value = number.value, .begin = at_ - number.length, .end = at_, .whole = whole};
+    const std::size_t total = after_blanks(after_blanks(at_) + 1);
+    if (whole && peek(after_blanks(at_)) == '/' && is_digit(peek(total))) {
+      at_ = total;
+      pair.out_of = read_number().first.value;
     }
     if (skip_compound(whole)) {
       drop_words();
@@ -150,20 +168,18 @@ class KeyValueScanner {
     found_.push_back(std::move(pair));
   }
 
-  std::size_t skip_digit_groups(std::size_t at) const {
-    do {
-      at = skip_while(line_, at + 1, is_digit);
-    } while (peek(at) == ',' && is_digit(peek(at + 1)));
-    return at;
-  }
-
-  // "12,500", "1,004.6" or "2,25". Returns whether the number is still whole.
-  bool take_commas(Number& number) const {
-    std::string_view text = line_.substr(at_, 2 * longest_aside);
-    text = text.substr(0, text.find_first_not_of("0123456789,."));
-    text = text.substr(0, text.find_last_not_of(",.") + 1);
-    if (const auto value = cell_number(text)) number = {*value, text.size()};
-    return number.value == std::floor(number.value);
+  // Moves past a number, which may be "12,500", "1,004.6" or "2,25", and says whether it is whole.
+  std::pair<Number, bool> read_number() {
+    Number number = leading_number(line_.substr(at_)).value_or(Number{0, 1});
+    const bool digits = is_whole_number(line_.substr(at_, number.length));
+    if (digits && peek(at_ + number.length) == ',') {
+      std::string_view text = line_.substr(at_, 2 * longest_aside);
+      text = text.substr(0, text.find_first_not_of("0123456789,."));
+      text = text.substr(0, text.find_last_not_of(",.") + 1);
+      if (const auto value = cell_number(text)) number = {*value, text.size()};
+    }
+    at_ += number.length;
+    return {number, digits && number.value == std::floor(number.value)};
   }
 
   // Dates, times and versions are not values.
@@ -176,17 +192,11 @@ class KeyValueScanner {
     return true;
   }
 
-  std::string key_from(std::size_t first) const {
-    std::string key;
-    for (std::size_t i = first; i < words_.size(); ++i) {
-      key.append(i > first ? " " : "").append(words_[i]);
-    }
-    return key;
-  }
+  std::string key() const { return fmt::to_string(fmt::join(words_, " ")); }
 
   std::string take_key(bool whole) {
     if (words_.size() > 1 && whole) drop_words_before_step();
-    std::string key = key_from(0);
+    std::string name = key();
     // "Val acc 0.9, loss 2.5" is all validation, but "val loss 2.5" speaks only for itself.
     const bool for_itself =
         (words_.size() == 1 && !whole) || std::ranges::any_of(words_, [](std::string_view word) {
@@ -194,7 +204,7 @@ class KeyValueScanner {
         });
     if (for_itself) words_.clear();
     drop_words();
-    return key;
+    return name;
   }
 
   // In "validation loss at iteration 50", only the last word names the number.
@@ -222,20 +232,21 @@ class KeyValueScanner {
   }
 
   std::string_view line_;
-  std::vector<KeyValue>& found_;
+  std::vector<KeyValue> found_;
   std::vector<std::string_view> words_;
   std::size_t at_ = 0;
   std::size_t after_number_ = 0;
   Phase phase_ = Phase::unsaid;
   bool assigned_ = false;
-  bool boxed_ = false;
+  // "|   loss   | 0.25 |" is one row of a box.
+  bool boxed_ = trimmed(line_).starts_with('|') && trimmed(line_).ends_with('|') &&
+                std::ranges::count(line_, '|') == 3;
 };
 
 }  // namespace
 
-void find_key_values(std::string_view line, std::vector<KeyValue>& found) {
-  found.clear();
-  KeyValueScanner(line, found).scan();
+std::vector<KeyValue> find_key_values(std::string_view line) {
+  return KeyValueScanner(line).scan();
 }
 
 }  // namespace spikeguard::logs

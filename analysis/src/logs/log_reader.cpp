@@ -1,20 +1,31 @@
 #include "analysis/log_reader.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <deque>
-#include <iterator>
 #include <ostream>
 #include <utility>
-
-#include <fmt/format.h>
 
 #include "logs/choice.hpp"
 #include "logs/formats.hpp"
 #include "logs/rows.hpp"
-#include "spikeguard/errors.hpp"
+#include "logs/series.hpp"
 
 namespace spikeguard::logs {
 namespace {
+
+std::string as_csv(const Row& row) {
+  std::string line = fmt::to_string(row.step);
+  const auto append = [&](const std::optional<double>& value) {
+    line += ',';
+    // The sign of a NaN means nothing, and not every reader takes "-nan".
+    if (value) line += std::isnan(*value) ? "nan" : fmt::to_string(*value);
+  };
+  append(row.loss);
+  append(row.grad_norm);
+  std::ranges::for_each(row.signals, append);
+  return line;
+}
 
 // Remembers the rows of a followed log. Loggers write a file anew to add a column or to go back
 // to a checkpoint, and the rows that it still has must not be reported twice.
@@ -32,9 +43,7 @@ class RowHistory {
 
   // Marks the first new row after some were lost as a restart.
   bool is_new(Row& row) {
-    std::uint64_t digest = mixed(0, static_cast<double>(row.step));
-    for (const auto& value : {row.loss, row.grad_norm}) digest = mixed(digest, value.value_or(0));
-    for (const auto& value : row.signals) digest = mixed(digest, value.value_or(0));
+    const std::size_t digest = std::hash<std::string>()(as_csv(row));
     if (read_ < digests_.size() && digests_[read_] == digest) {
       ++read_;
       return false;
@@ -48,71 +57,45 @@ class RowHistory {
   }
 
  private:
-  std::vector<std::uint64_t> digests_;
+  std::vector<std::size_t> digests_;
   std::size_t read_ = 0;
   bool went_back_ = false;
 };
-
-void append_cell(fmt::memory_buffer& line, const std::optional<double>& value) {
-  line.push_back(',');
-  if (!value) return;
-  // The sign of a NaN means nothing, and not every reader takes "-nan".
-  fmt::format_to(std::back_inserter(line), "{}", std::isnan(*value) ? std::abs(*value) : *value);
-}
 
 }  // namespace
 
 struct LogReader::Impl {
   static constexpr int waits_for_rest_of_row = 10;
 
-  Impl(std::filesystem::path file, ReadOptions read_options)
+  Impl(std::filesystem::path file, ReadOptions options)
       : path(std::move(file)),
-        name(path == "-" ? "standard input" : printable(path.string())),
-        options(std::move(read_options)),
-        context{.notes = Notes(name, options.on_note),
-                .follow = options.wait_for_more ? Follow::yes : Follow::no} {}
+        context{.options = options, .notes = Notes(name, std::move(options.on_note))} {}
 
-  template <class Work>
-  auto naming_the_log(Work work) {
+  auto naming_the_log(auto work) {
     try {
       return work();
     } catch (const InputError& error) {
       context.notes.release();
-      throw InputError(fmt::format("{}: {}", name, error.what()));
+      fail("{}: {}", name, error.what());
     }
-  }
-
-  void wait() {
-    if (context.follow == Follow::yes && !options.wait_for_more()) {
-      context.follow = Follow::stopping;
-    }
-  }
-
-  void open() {
-    log = open_log(path, options, context, [this] { wait(); });
-  }
-
-  // A followed log cannot be surveyed for long. Its first lines may be of another kind than the
-  // rest, or have only some of a step's values, except in a table.
-  bool enough_for_now(const Survey& survey) const {
-    const std::size_t fewest = log.format == Format::csv && !survey.awaits_values() ? 1 : 3;
-    return survey.most_losses() >= fewest && survey.has_all_asked_for();
   }
 
   void start() {
-    open();
-    Survey survey(context.names, options);
+    source = open_log(path, context);
+    Survey survey(context);
     while (!survey.complete()) {
-      if (Record record; log.source->next(record)) {
+      if (series.next(*source, record)) {
         survey.add(std::move(record));
-      } else if (log.source->ended() || enough_for_now(survey)) {
+      } else if (source->ended() || survey.enough_for_now()) {
         break;
       } else {
-        wait();
+        context.wait();
       }
     }
-    choice = choose_columns(survey, log.format, options, context);
-    if (choice.shape) filter.emplace(choice, survey, options.loss.empty(), context);
+    series.require_matches(survey);
+    choice = choose_columns(survey, context);
+    series.watch(choice, survey);
+    if (choice.shape) filter.emplace(choice, survey, context);
     rows.emplace(choice, context);
     surveyed = std::move(survey.records);
     names_checked = context.names.size();
@@ -123,7 +106,7 @@ struct LogReader::Impl {
     const Columns& columns = choice.columns;
     std::string text =
         fmt::format("Reading {} as {}: loss {}, gradient norm {}, step {}", name,
-                    columns.own_log ? "spikeguard's own log" : name_of(log.format).in_words,
+                    columns.own_log ? "spikeguard's own log" : info_of(context.format).in_words,
                     choice.loss ? shown(columns.loss) : "none",
                     choice.grad_norm ? shown(columns.grad_norm) : "none",
                     choice.step ? shown(columns.step) : "counted from 0");
@@ -138,18 +121,17 @@ struct LogReader::Impl {
   void point_out_late_columns() {
     for (; names_checked < context.names.size(); ++names_checked) {
       const Name& late = context.names[names_checked];
-      const Meaning& meaning = late.meaning;
-      const bool norm = meaning.grad_norm > 1 && !choice.grad_norm && options.grad_norm.empty();
-      const bool loss = meaning.loss == LossFit::plain && options.loss.empty() && !filter;
-      if (meaning.held_out() || (!norm && !loss) || late.text == "train_loss") continue;
-      const char* flag = norm ? "--grad-norm" : "--loss";
-      context.notes.warn(flag, fmt::format("{} begins too late to be chosen; {} reads it",
-                                           shown(late.text), flag));
+      if (late.meaning.held_out() || late.text == "train_loss") continue;
+      if (late.meaning.grad_norm > 1 && !choice.grad_norm && context.options.grad_norm.empty()) {
+        context.notes.warn("{} begins too late to be chosen; use --grad-norm", shown(late.text));
+      } else if (late.meaning.loss == LossFit::plain && context.options.loss.empty() && !filter) {
+        context.notes.warn("{} begins too late to be chosen; use --loss", shown(late.text));
+      }
     }
   }
 
   bool next_record() {
-    if (surveyed.empty()) return log.source->next(record);
+    if (surveyed.empty()) return series.next(*source, record);
     record = std::move(surveyed.front());
     surveyed.pop_front();
     return true;
@@ -157,74 +139,59 @@ struct LogReader::Impl {
 
   bool next(Row& row) {
     for (int waits = 0;;) {
-      if (rows->take(row)) {
-        if (context.follow == Follow::no || history.is_new(row)) return true;
-      } else if (finished) {
-        return false;
-      } else if (next_record()) {
-        if (!filter || filter->accept(record)) rows->add(record);
-        point_out_late_columns();
-      } else if (log.source->ended()) {
-        rows->flush();
-        finished = true;
-      } else if (waits >= waits_for_rest_of_row && rows->holds_a_row()) {
-        rows->flush();
-      } else {
-        if (!rows->holds_a_row()) history.reached_end();
-        wait();
-        ++waits;
+      try {
+        if (rows->take(row)) {
+          if (context.follow == Follow::no || history.is_new(row)) return true;
+        } else if (!source) {
+          if (finished || !reopen()) return false;
+        } else if (next_record()) {
+          if (series.picks(record) && (!filter || filter->accept(record))) rows->add(record);
+          point_out_late_columns();
+        } else if (source->ended()) {
+          finished = true;
+          close();
+        } else if (waits >= waits_for_rest_of_row && rows->holds_a_row()) {
+          rows->flush();
+        } else {
+          if (!rows->holds_a_row()) history.reached_end();
+          context.wait();
+          ++waits;
+        }
+      } catch (const Rewritten&) {
+        close();
       }
     }
   }
 
-  void read_again() {
+  void close() {
     rows->flush();
-    for (Row row; rows->take(row);) {
-      if (history.is_new(row)) left_over.push_back(std::move(row));
-    }
+    source.reset();
+  }
+
+  // For a file that was written anew. False if the user stopped following while it was empty.
+  bool reopen() {
     history.rewind();
     rows.emplace(choice, context);
-    log.source.reset();
-  }
-
-  bool next_across_rewrites(Row& row) {
-    for (;;) {
-      if (!left_over.empty()) {
-        row = std::move(left_over.front());
-        left_over.pop_front();
-        return true;
-      }
-      try {
-        if (!log.source && !reopen()) return false;
-        return next(row);
-      } catch (const Rewritten&) {
-        read_again();
-      }
-    }
-  }
-
-  // False if the user stopped following while the file was still empty.
-  bool reopen() {
+    series.rewind();
     try {
-      open();
+      source = open_log(path, context);
     } catch (const InputError&) {
       if (context.follow == Follow::yes) throw;
     }
-    return log.source != nullptr;
+    return source != nullptr;
   }
 
   std::filesystem::path path;
-  std::string name;
-  ReadOptions options;
+  std::string name = path == "-" ? "standard input" : printable(path.string());
   Context context;
-  OpenLog log;
+  std::unique_ptr<Source> source;
   Choice choice;
+  SeriesPicker series{context};
   std::optional<LineFilter> filter;
   std::optional<RowAssembler> rows;
   std::deque<Record> surveyed;
   Record record;
   RowHistory history;
-  std::deque<Row> left_over;
   std::size_t names_checked = 0;
   bool finished = false;
 };
@@ -235,7 +202,7 @@ LogReader::LogReader(const std::filesystem::path& path, ReadOptions options)
     try {
       impl_->naming_the_log([&] { impl_->start(); });
     } catch (const Rewritten&) {
-      impl_->log.source.reset();
+      impl_->source.reset();
     }
   }
 }
@@ -245,22 +212,14 @@ LogReader::~LogReader() = default;
 const Columns& LogReader::columns() const { return impl_->choice.columns; }
 
 bool LogReader::next(Row& row) {
-  return impl_->naming_the_log([&] { return impl_->next_across_rewrites(row); });
+  return impl_->naming_the_log([&] { return impl_->next(row); });
 }
 
 void write_converted(LogReader& reader, std::ostream& out) {
   out << "step,loss,grad_norm";
   for (const std::string& signal : reader.columns().signals) out << ',' << csv_text(signal);
   out << '\n';
-  fmt::memory_buffer line;
-  for (Row row; out && reader.next(row); line.clear()) {
-    fmt::format_to(std::back_inserter(line), "{}", row.step);
-    append_cell(line, row.loss);
-    append_cell(line, row.grad_norm);
-    for (const auto& value : row.signals) append_cell(line, value);
-    line.push_back('\n');
-    out.write(line.data(), static_cast<std::streamsize>(line.size()));
-  }
+  for (Row row; out && reader.next(row);) out << as_csv(row) << '\n';
   if (!out.flush()) throw Error("cannot write the converted log");
 }
 

@@ -1,12 +1,10 @@
 #include "logs/names.hpp"
 
 #include <algorithm>
-
-#include <fmt/format.h>
+#include <functional>
 
 #include "logs/input.hpp"
 #include "logs/text.hpp"
-#include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {
 namespace {
@@ -50,10 +48,15 @@ struct Vocabulary {
   WordSet not_a_step{
       "per of max min warmup save eval log logging every skipped nan time accumulation accum "
       "remaining this since start end last sec ms tokens samples loss losses"};
+  WordSet like_epoch{"pass round cycle lap outer"};
   WordSet short_step{"s it x index position counter"};
 
   WordSet unit{"s ms us sec secs seconds min m h it k b kb mb gb kib mib gib tflops"};
   WordSet log_level{"info debug warning warn notice"};
+
+  WordSet run{"run experiment exp trial fold seed"};
+  WordSet label{"rank model variant config method optimizer algorithm algo arch setting sweep"};
+  WordSet series_filler{"name id idx uuid number random starting start training global local cv"};
 
   WordSet anonymous{"value values y scalar data"};
   WordSet names_phase{"type split phase mode stage set subset kind event partition loop prefix"};
@@ -66,12 +69,9 @@ const Vocabulary& vocabulary() {
 }
 
 bool any_in(const Words& words, const WordSet& set) {
-  return std::ranges::any_of(words, [&](const std::string& word) { return set(word); });
+  return std::ranges::any_of(words, std::cref(set));
 }
-
-bool has_word(const Words& words, std::string_view word) {
-  return std::ranges::find(words, word) != words.end();
-}
+bool has_word(const Words& words, const char* word) { return std::ranges::count(words, word) > 0; }
 
 std::string_view without_run(std::string_view name) {
   const std::size_t at = name.rfind(run_separator);
@@ -159,6 +159,7 @@ StepFit step_fit(std::string_view name) {
     return StepFit::none;
   }
   if (last == "epoch" || last == "ep") return StepFit::epoch;
+  if (words.empty() && is.like_epoch(last)) return StepFit::epoch;
   if (words.empty() && is.short_step(last) && name == leaf_of(name)) return StepFit::guess;
   if (is.timestep(last)) return says_total ? StepFit::global_step : StepFit::timestep;
   const StepFit fit = is.step(last)        ? StepFit::step
@@ -172,6 +173,14 @@ StepFit step_fit(std::string_view name) {
   return known && !says_total && run_of(name).empty() ? fit : StepFit::guess;
 }
 
+SeriesFit series_fit(Words words) {
+  const Vocabulary& is = vocabulary();
+  if (words == Words{"name"}) return SeriesFit::label;
+  std::erase_if(words, std::cref(is.series_filler));
+  if (words.size() == 1 && is.run(words[0])) return SeriesFit::run;
+  return words.size() == 1 && is.label(words[0]) ? SeriesFit::label : SeriesFit::none;
+}
+
 }  // namespace
 
 Phase phase_of_word(std::string_view word) {
@@ -179,6 +188,12 @@ Phase phase_of_word(std::string_view word) {
   if (is.validation(word)) return Phase::validation;
   if (is.summary(word)) return Phase::summary;
   return is.training(word) ? Phase::training : Phase::unsaid;
+}
+
+Phase phase_of(std::string_view text) {
+  Phase phase = Phase::unsaid;
+  for (const std::string& word : words_of(text)) phase = std::max(phase, phase_of_word(word));
+  return phase;
 }
 
 bool is_step_word(std::string_view word) {
@@ -209,10 +224,9 @@ Meaning meaning_of(std::string_view name) {
   const Words leaf = words_of(leaf_of(name));
   Meaning meaning{.loss = loss_fit(metric, words), .grad_norm = grad_norm_fit(metric, words)};
   if (!meaning.measures()) meaning.step = step_fit(name);
-  for (const std::string& word : words)
-    meaning.phase = std::max(meaning.phase, phase_of_word(word));
+  meaning.phase = phase_of(metric);
   if (leaf.empty()) return meaning;
-  meaning.rank = words == Words{"rank"} || words == Words{"global", "rank"};
+  meaning.series = series_fit(leaf);
   meaning.anonymous = leaf.size() == 1 && is.anonymous(leaf[0]);
   meaning.names_phase = is.names_phase(leaf.back());
   meaning.names_metric = is.names_metric(leaf.back());
@@ -248,11 +262,24 @@ std::string_view leaf_of(std::string_view name) {
   return name.substr(name.rfind('/') + 1);
 }
 
+std::string rank_column(const std::string& signal, int rank) {
+  return fmt::format("{}/rank{}", signal, rank);
+}
+
+Match match_of(const std::string& name, const std::string& text) {
+  if (name == text) return Match::exact;
+  const auto have = words_of(name);
+  const auto want = words_of(text);
+  if (want.empty()) return Match::none;
+  if (have == want) return Match::words;
+  const bool ends_in_it =
+      words_of(leaf_of(name)) == want || name.ends_with(" - " + text) || name.ends_with("/" + text);
+  return ends_in_it ? Match::ending : Match::none;
+}
+
 NameId Names::id(std::string_view text) {
   if (const auto known = find(text)) return *known;
-  if (size() == limits::names) {
-    throw InputError(fmt::format("it has more than the limit of {} names", limits::names));
-  }
+  if (size() == limits::names) fail("it has more than the limit of {} names", limits::names);
   text = text.substr(0, limits::name_bytes);
   names_.push_back({std::string(text), meaning_of(text)});
   return ids_[names_.back().text] = size() - 1;
@@ -260,8 +287,7 @@ NameId Names::id(std::string_view text) {
 
 std::optional<NameId> Names::find(std::string_view text) const {
   const auto found = ids_.find(text.substr(0, limits::name_bytes));
-  if (found == ids_.end()) return std::nullopt;
-  return found->second;
+  return found != ids_.end() ? std::optional(found->second) : std::nullopt;
 }
 
 }  // namespace spikeguard::logs

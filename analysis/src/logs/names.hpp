@@ -26,6 +26,13 @@ enum class LossFit {
 /// How well a name fits the step, worst first.
 enum class StepFit { none, epoch, guess, batch, iteration, timestep, step, global_step };
 
+/// How plainly a name says that each of its values is a series of its own.
+enum class SeriesFit {
+  none,
+  label,  ///< rank, model: it holds for its own row
+  run,    ///< run, seed, fold: it holds until it is given again
+};
+
 /// What part of a run some values belong to.
 enum class Phase { unsaid, training, validation, summary };
 
@@ -37,7 +44,7 @@ struct Meaning {
   int grad_norm = 0;
   StepFit step = StepFit::none;
   Phase phase = Phase::unsaid;
-  bool rank = false;
+  SeriesFit series = SeriesFit::none;
   bool anonymous = false;     ///< "value", "y": named by something else
   bool names_phase = false;   ///< a column of "train" and "val"
   bool names_metric = false;  ///< a column that says what "value" is
@@ -45,11 +52,16 @@ struct Meaning {
 
   bool held_out() const { return phase == Phase::validation || phase == Phase::summary; }
   bool training_loss() const { return loss != LossFit::none && !held_out(); }
+  bool validation_loss() const { return loss != LossFit::none && phase == Phase::validation; }
+  bool whole_loss() const { return loss >= LossFit::objective && !held_out(); }
   bool measures() const { return loss != LossFit::none || grad_norm > 0; }
-  bool places() const { return step != StepFit::none || rank; }
+  bool places() const { return step != StepFit::none || series != SeriesFit::none; }
 };
 
 Meaning meaning_of(std::string_view name);
+
+/// The latest phase that any word of the text names.
+Phase phase_of(std::string_view text);
 
 /// These take one word in lower case.
 Phase phase_of_word(std::string_view word);
@@ -66,8 +78,18 @@ std::string_view run_of(std::string_view name);
 /// What stands after the run and the last slash.
 std::string_view leaf_of(std::string_view name);
 
+/// How well a name answers to what a user typed: by its end, by its words, or letter for letter.
+enum class Match { none, ending, words, exact };
+Match match_of(const std::string& name, const std::string& text);
+
+/// "loss/rank3".
+std::string rank_column(const std::string& signal, int rank);
+
 /// Only spikeguard's own log has it.
 inline constexpr std::string_view own_version_column = "spikeguard_format";
+/// What the readers call a number that may be the epoch, and the words that a line is made of.
+inline constexpr std::string_view outer_count = "outer";
+inline constexpr std::string_view kind_of_line = "line";
 
 using NameId = std::size_t;
 

@@ -1,24 +1,17 @@
-#include <re2/re2.h>
-
 #include "logs/formats.hpp"
-#include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {
 namespace {
 
 class PatternSource final : public LineSource {
  public:
-  PatternSource(std::unique_ptr<Input> input, const std::string& pattern, Context& context)
-      : LineSource(std::move(input), context), regex_(pattern, RE2::Quiet) {
-    if (!regex_.ok()) {
-      throw InputError("--pattern is not a regular expression: " + printable(regex_.error()));
-    }
+  PatternSource(std::unique_ptr<Input> input, Context& context)
+      : LineSource(std::move(input), context), regex_(context.options.pattern, RE2::Quiet) {
+    if (!regex_.ok()) fail("--pattern is not a regular expression: {}", printable(regex_.error()));
     for (const auto& [group, name] : regex_.CapturingGroupNames()) {
       columns_.emplace_back(group, context.names.id(name));
     }
-    if (columns_.empty()) {
-      throw InputError(R"(--pattern needs a named group, as in 'cost=(?P<loss>\S+)')");
-    }
+    if (columns_.empty()) fail(R"(--pattern needs a named group, as in 'cost=(?P<loss>\S+)')");
     groups_.resize(regex_.NumberOfCapturingGroups() + 1);
   }
 
@@ -48,9 +41,8 @@ class PatternSource final : public LineSource {
 
 }  // namespace
 
-std::unique_ptr<Source> read_pattern(std::unique_ptr<Input> input, const std::string& pattern,
-                                     Context& context) {
-  return std::make_unique<PatternSource>(std::move(input), pattern, context);
+std::unique_ptr<Source> read_pattern(std::unique_ptr<Input> input, Context& context) {
+  return std::make_unique<PatternSource>(std::move(input), context);
 }
 
 }  // namespace spikeguard::logs

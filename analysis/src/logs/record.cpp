@@ -1,44 +1,55 @@
 #include "logs/record.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <utility>
-
-#include <fmt/format.h>
-
-#include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {
 namespace {
 
 constexpr std::int64_t values_that_show_a_width = 10;
 constexpr std::size_t longest_label = 200;
-
-Phase phase_of_label(std::string_view label) {
-  Phase phase = Phase::unsaid;
-  for (const std::string& word : words_of(label)) phase = std::max(phase, phase_of_word(word));
-  return phase;
-}
+constexpr std::size_t most_run_names = 16;
 
 }  // namespace
 
-std::optional<double> Record::find(NameId name) const {
-  const auto found = std::ranges::find(fields, name, &Field::name);
-  if (found == fields.end()) return std::nullopt;
-  return found->value;
+std::optional<double> Record::find(std::optional<NameId> name) const {
+  const auto found = name ? std::ranges::find(fields, *name, &Field::name) : fields.end();
+  return found != fields.end() ? std::optional(found->value) : std::nullopt;
+}
+
+std::optional<std::string> Record::label(std::optional<NameId> name) const {
+  const auto found = labels([&](NameId other) { return other == name; });
+  return found.empty() ? std::nullopt : std::optional(found[0].text);
+}
+
+std::vector<Record::Text> Record::labels(const std::function<bool(NameId)>& test) const {
+  std::vector<Text> found;
+  for (const auto& [name, value] : fields) {
+    if (test(name)) found.push_back({name, fmt::to_string(value)});
+  }
+  std::ranges::copy_if(texts, std::back_inserter(found), test, &Text::name);
+  return found;
+}
+
+std::size_t Record::count(const Names& names, bool (Meaning::*test)() const) const {
+  return std::ranges::count_if(fields,
+                               [&](auto field) { return (names[field.name].meaning.*test)(); });
+}
+
+std::optional<NameId> Record::step_name(const Names& names) const {
+  const auto fit = [&](const Field& field) { return names[field.name].meaning.step; };
+  const auto best = std::ranges::max_element(fields, {}, fit);
+  if (best == fields.end() || fit(*best) <= StepFit::epoch) return std::nullopt;
+  return best->name;
 }
 
 void RecordBuilder::add_written(NameId name, double value, std::size_t width, bool ends_file) {
   Name& known = context_.names[name];
-  if (ends_file && std::isfinite(value) && known.values >= values_that_show_a_width &&
-      width < known.narrowest) {
-    context_.notes.warn_cut_off();
-    return;
-  }
+  const bool narrower = known.values >= values_that_show_a_width && width < known.narrowest;
+  if (ends_file && std::isfinite(value) && narrower) return context_.notes.warn_cut_off();
   if (ends_file && (known.meaning.measures() || known.meaning.anonymous)) {
-    context_.notes.warn("open",
-                        fmt::format("its last line has no line end, so {} may be cut off", value));
+    context_.notes.warn("its last line has no line end, so {} may be cut off", value);
   }
   ++known.values;
   if (std::isfinite(value)) known.narrowest = std::min(known.narrowest, width);
@@ -46,21 +57,19 @@ void RecordBuilder::add_written(NameId name, double value, std::size_t width, bo
 }
 
 void RecordBuilder::add_cell(NameId name, std::string_view text, DecimalMark mark, bool ends_file) {
-  if (text.empty()) return;
-  if (const auto value = cell_number(text, mark)) {
-    add_written(name, *value, text.size(), ends_file);
-    return;
-  }
+  const auto value = cell_number(text, mark);
+  if (value) return add_written(name, *value, text.size(), ends_file);
   if (is_missing(text)) return;
   const Meaning& meaning = context_.names[name].meaning;
-  if (ends_file && context_.names[name].values > 0) {
-    context_.notes.warn_cut_off();
-    return;
-  }
+  if (ends_file && context_.names[name].values > 0) return context_.notes.warn_cut_off();
   text = trimmed(text).substr(0, longest_label);
-  if (meaning.names_phase) phase_ = std::max(phase_, phase_of_label(text));
+  if (meaning.names_phase) phase_ = std::max(phase_, phase_of(text));
   if (meaning.names_metric || (meaning.names_phase && metric_.empty())) metric_ = text;
-  record_.texts.push_back({name, std::string(text)});
+  add_text(name, text);
+}
+
+void RecordBuilder::add_text(NameId name, std::string_view text) {
+  record_.texts.push_back({name, std::string(text.substr(0, longest_label))});
 }
 
 bool RecordBuilder::finish(Record& record, std::int64_t line) {
@@ -70,7 +79,18 @@ bool RecordBuilder::finish(Record& record, std::int64_t line) {
     if (names[field.name].meaning.anonymous && !metric_.empty()) field.name = names.id(metric_);
   }
   for (Field& field : record_.fields) field.name = name_in_phase(names, field.name, phase_);
-  if (phase_ > Phase::training) record_.texts.clear();
+  const auto is_stray = [&](auto& text) {
+    return names[text.name].meaning.series == SeriesFit::none;
+  };
+  if (phase_ > Phase::training) std::erase_if(record_.texts, is_stray);
+  // A heading or a first row names the run of the records below it.
+  const auto names_run = [&](NameId name) { return names[name].meaning.series == SeriesFit::run; };
+  for (const auto& [name, run] : record_.labels(names_run)) {
+    if (run_.size() < most_run_names) run_[name] = run;
+  }
+  for (const auto& [name, run] : run_) {
+    if (!record_.label(name)) add_text(name, run);
+  }
   record_.line = line;
   std::swap(record, record_);
   record_.fields.clear();
@@ -81,25 +101,16 @@ bool RecordBuilder::finish(Record& record, std::int64_t line) {
   return !record.fields.empty();
 }
 
-bool has_validation_loss(const Record& record, const Names& names) {
-  return std::ranges::any_of(record.fields, [&](const Field& field) {
-    const Meaning& meaning = names[field.name].meaning;
-    return meaning.loss != LossFit::none && meaning.phase == Phase::validation;
-  });
-}
-
 void fail_on_cell(const Record& record, const Record::Text& text, const Names& names) {
   const bool ambiguous = cell_number(text.text, DecimalMark::comma).has_value();
-  throw InputError(fmt::format(
-      "{}{} holds {}, {}", record.line > 0 ? fmt::format("in line {}, ", record.line) : "",
-      shown(names[text.name].text), shown(text.text),
-      ambiguous ? "whose comma could mark decimals or thousands; save the log with decimal points"
-                : "which is not a number"));
+  fail("{}{} holds {}, {}", record.line > 0 ? fmt::format("in line {}, ", record.line) : "",
+       shown(names[text.name].text), shown(text.text),
+       ambiguous ? "whose comma could mark decimals or thousands; save the log with decimal points"
+                 : "which is not a number");
 }
 
-std::uint64_t mixed(std::uint64_t digest, double value) {
-  constexpr std::uint64_t golden_ratio = 0x9e3779b97f4a7c15;
-  return std::rotl((digest ^ std::bit_cast<std::uint64_t>(value)) * golden_ratio, 31) + 1;
+bool same_when_rounded(double a, double b) {
+  return a == b || std::abs(a - b) < 2e-3 * std::abs(a) || (std::isnan(a) && std::isnan(b));
 }
 
 NameId name_in_phase(Names& names, NameId name, Phase phase) {

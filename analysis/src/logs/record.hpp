@@ -1,22 +1,34 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "analysis/log_reader.hpp"
 #include "logs/input.hpp"
 #include "logs/names.hpp"
 #include "logs/text.hpp"
 
 namespace spikeguard::logs {
 
+enum class Format { csv, jsonl, json, tensorboard, console, pattern };
+
 /// What the readers of one log share.
 struct Context {
+  ReadOptions options;
   Notes notes;
-  Follow follow = Follow::no;
+  Follow follow = options.wait_for_more ? Follow::yes : Follow::no;
+  Format format = Format::csv;
   Names names;
+
+  /// For a followed log that has nothing new.
+  void wait() {
+    if (follow == Follow::yes && !options.wait_for_more()) follow = Follow::stopping;
+  }
 };
 
 struct Field {
@@ -33,6 +45,7 @@ struct LineShape {
   bool bar = false;        ///< a progress bar, which is drawn many times over
 
   bool stepwise() const { return named_step || counter; }
+  bool printed_step() const { return stepwise() && !bar; }
   /// Other output may have run into a line and added a counter, but cannot have taken one away.
   bool fits(const LineShape& usual) const {
     return named_step == usual.named_step && step_last == usual.step_last && bar == usual.bar &&
@@ -49,12 +62,20 @@ struct Record {
   };
 
   std::vector<Field> fields;
-  /// Text that is an error if its column is chosen.
+  /// Text may tell series apart, and is an error if its column is chosen.
   std::vector<Text> texts;
   std::int64_t line = 0;  ///< 0 where the format has no lines
   LineShape shape;
 
-  std::optional<double> find(NameId name) const;
+  std::optional<double> find(std::optional<NameId> name) const;
+  /// Its text or its number under that name, as text.
+  std::optional<std::string> label(std::optional<NameId> name) const;
+  /// The same for every name that passes the test.
+  std::vector<Text> labels(const std::function<bool(NameId)>& test) const;
+  /// How many of its numbers have a name with this meaning.
+  std::size_t count(const Names& names, bool (Meaning::*test)() const) const;
+  /// The name that fits the step best, unless that is an epoch.
+  std::optional<NameId> step_name(const Names& names) const;
 };
 
 /// Collects a record, and applies the rules that hold in every format.
@@ -69,6 +90,7 @@ class RecordBuilder {
   /// A number, a word for a missing one, or a label such as "val".
   void add_cell(NameId name, std::string_view text, DecimalMark mark = DecimalMark::point,
                 bool ends_file = false);
+  void add_text(NameId name, std::string_view text);
   void set_phase(Phase phase) { phase_ = phase; }
 
   const Record& so_far() const { return record_; }
@@ -80,13 +102,13 @@ class RecordBuilder {
   Record record_;
   Phase phase_ = Phase::unsaid;
   std::string metric_;
+  std::map<NameId, std::string> run_;
 };
 
-bool has_validation_loss(const Record& record, const Names& names);
 /// For text in a column that was chosen.
 [[noreturn]] void fail_on_cell(const Record& record, const Record::Text& text, const Names& names);
-/// A digest of some values, with one more.
-std::uint64_t mixed(std::uint64_t digest, double value);
+/// Whether two lines could be printing one loss to different numbers of digits.
+bool same_when_rounded(double a, double b);
 
 /// The name of a value that was logged in a phase: "loss" during validation is "val loss".
 NameId name_in_phase(Names& names, NameId name, Phase phase);

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <span>
 #include <utility>
-
-#include <fmt/format.h>
 
 namespace spikeguard::logs {
 namespace {
@@ -12,62 +12,40 @@ namespace {
 // Past this, doubles no longer tell one step from the next.
 constexpr std::int64_t largest_step = std::int64_t{1} << 53;
 
-std::int64_t as_step(double value) {
-  constexpr auto limit = static_cast<double>(largest_step);
-  return static_cast<std::int64_t>(std::clamp(value, -limit, limit));
-}
-
-template <class Iterator>
-Values values_at(Iterator first, std::size_t width) {
-  return {first[0], first[1], {first + 2, first + static_cast<std::ptrdiff_t>(width)}};
+Values values_at(std::span<const std::optional<double>> slots) {
+  return {slots[0], slots[1], {slots.begin() + 2, slots.end()}};
 }
 
 }  // namespace
 
-LineFilter::LineFilter(const Choice& choice, const Survey& survey, bool follow_stages,
-                       Context& context)
-    : choice_(choice), context_(context), follow_stages_(follow_stages) {
+LineFilter::LineFilter(const Choice& choice, const Survey& survey, Context& context)
+    : choice_(choice), context_(context) {
   const Tally& loss = survey[*choice.loss];
   for (const NameId name : survey.seen()) {
     const Tally& other = survey[name];
+    const std::size_t beside = other.beside(*choice.loss);
     if (other.count == 1 || other.overlaps(loss)) bystanders_.insert(name);
-    const bool as_frequent = 2 * other.count > loss.count;
-    if (as_frequent && name != choice.loss && !context.names[name].meaning.places()) {
-      companions_.insert(name);
-    }
+    if (name == choice.grad_norm) others_stand_apart_ = 2 * beside < other.count;
+    if (name == choice.loss || context.names[name].meaning.places()) continue;
+    if (2 * beside > loss.count) companions_.insert(name);
   }
-  const auto is_accompanied = [&](const Record& record) {
-    return record.find(*choice.loss) && accompanied(record);
-  };
-  const std::size_t with_company = std::ranges::count_if(survey.records, is_accompanied);
-  if (2 * with_company <= loss.count) companions_.clear();
-
-  const auto values = choice.values();
-  std::size_t apart = 0;
-  std::size_t together = 0;
-  for (const Record& record : survey.records) {
-    const auto on_line = [&](std::optional<NameId> name) { return name && record.find(*name); };
-    const auto others = std::count_if(values.begin() + 1, values.end(), on_line);
-    if (others > 0) ++(on_line(choice.loss) ? together : apart);
-  }
-  others_stand_apart_ = apart > together || !choice.signals.empty();
-}
-
-bool LineFilter::accompanied(const Record& record) const {
-  return std::ranges::any_of(record.fields,
-                             [&](const Field& field) { return companions_.contains(field.name); });
+  others_stand_apart_ = others_stand_apart_ || !choice.signals.empty();
 }
 
 bool LineFilter::looks_usual(const Record& record, bool has_step) const {
-  if (!record.shape.fits(*choice_.shape)) return false;
+  if (!choice_.fits(record)) return false;
   if (record.shape.named_step) return has_step || !choice_.step;
-  return record.shape.counter || companions_.empty() || accompanied(record);
+  const auto accompanies = [&](const Field& field) { return companions_.contains(field.name); };
+  return record.shape.counter || companions_.empty() ||
+         std::ranges::any_of(record.fields, accompanies);
 }
 
 bool LineFilter::accept(Record& record) {
-  const std::optional<double> step = choice_.step ? record.find(*choice_.step) : std::nullopt;
-  if (!record.find(*choice_.loss)) {
+  const std::optional<double> step = record.find(choice_.step);
+  if (!record.find(choice_.loss)) {
     if (accept_as_stage(record)) return true;
+    // Beside another loss, a gradient norm is that of another series.
+    if (record.count(context_.names, &Meaning::whole_loss) > 0) return !choice_.signals.empty();
     // A step that a loss scaler skipped may have only a gradient norm.
     return others_stand_apart_ || (step && record.shape.named_step && !record.shape.bar);
   }
@@ -76,82 +54,62 @@ bool LineFilter::accept(Record& record) {
     last_step_ = step;
     return true;
   }
-  if (!record.shape.bar) {
-    context_.notes.warn("shape", fmt::format("left out lines with {} that are not built like the "
-                                             "training lines, such as line {}",
-                                             shown(choice_.columns.loss), record.line));
-  }
+  if (record.shape.bar) return false;
+  context_.notes.warn(
+      "left out lines with {} that are not built like the training lines, such as line {}",
+      shown(choice_.columns.loss), record.line);
   return false;
 }
 
+// Unless the user named the loss, a later stage of the run may call it by another name.
 bool LineFilter::accept_as_stage(Record& record) {
-  if (!follow_stages_ || !choice_.step || !record.shape.fits(*choice_.shape)) return false;
+  if (!context_.options.loss.empty() || !choice_.step || !choice_.fits(record)) return false;
   const Names& names = context_.names;
   const auto loss = std::ranges::find_if(record.fields, [&](const Field& field) {
-    const Meaning& meaning = names[field.name].meaning;
-    return meaning.training_loss() && meaning.loss >= LossFit::objective &&
-           !bystanders_.contains(field.name);
+    return names[field.name].meaning.whole_loss() && !bystanders_.contains(field.name);
   });
-  const auto step = std::ranges::max_element(
-      record.fields, {}, [&](const Field& field) { return names[field.name].meaning.step; });
-  if (loss == record.fields.end() || names[step->name].meaning.step <= StepFit::epoch) return false;
+  const auto step = record.find(record.step_name(names));
+  if (loss == record.fields.end() || !step) return false;
   if (loss->name != stage_loss_) {
     // A stage counts its steps anew.
-    if (last_step_ && *last_step_ <= step->value) return false;
-    if (has_validation_loss(record, names)) return false;
-    const std::string& name = names[loss->name].text;
-    context_.notes.warn("stage " + name, fmt::format("from line {}, {} was taken as the loss",
-                                                     record.line, shown(name)));
+    const bool anew = !last_step_ || step < last_step_;
+    if (!anew || record.count(names, &Meaning::validation_loss) > 0) return false;
+    const std::string name = shown(names[loss->name].text);
+    context_.notes.warn("from line {}, {} was taken as the loss", record.line, name);
   }
   stage_loss_ = loss->name;
-  last_step_ = step->value;
+  last_step_ = step;
   loss->name = *choice_.loss;
-  step->name = *choice_.step;
+  record.fields.insert(record.fields.begin(), {*choice_.step, *step});
   return true;
 }
 
 RowAssembler::RowAssembler(const Choice& choice, Context& context)
-    : choice_(choice),
-      context_(context),
-      slots_(context.names.size()),
-      width_(choice.values().size()),
-      lead_slot_(choice.loss        ? 0
-                 : choice.grad_norm ? 1
-                                    : 2) {
+    : choice_(choice), context_(context), slots_(context.names.size()) {
   const auto names = choice.values();
-  const auto route = [&](std::optional<NameId> name, std::size_t slot) {
-    if (!name) return;
-    slots_[*name].push_back(slot);
-    ++columns_;
-  };
-  for (std::size_t column = 0; column < width_; ++column) {
-    route(names[column], column);
-    for (int rank = 0; names[column] && rank < choice.columns.ranks; ++rank) {
-      route(context.names.find(rank_column(context.names[*names[column]].text, rank)),
-            (rank + 1) * width_ + column);
-    }
+  for (std::size_t slot = 0; slot < width_ * (choice.columns.ranks + 1); ++slot) {
+    std::optional<NameId> name = names[slot % width_];
+    const int rank = static_cast<int>(slot / width_) - 1;
+    if (name && rank >= 0) name = context.names.find(rank_column(context.names[*name].text, rank));
+    if (name) slots_[*name].push_back(slot);
+    columns_ += name ? 1 : 0;
   }
 }
 
 void RowAssembler::add(const Record& record) {
-  for (const Record::Text& text : record.texts) {
-    if (text.name != choice_.step) continue;
-    context_.notes.warn("step",
-                        "left out rows whose step is not a number, such as " + shown(text.text));
-    return;
+  next_.step = record.find(choice_.step);
+  if (const auto text = next_.step ? std::nullopt : record.label(choice_.step)) {
+    return context_.notes.warn("left out rows whose step is not a number, as in {}", shown(*text));
   }
   for (const Record::Text& text : record.texts) {
-    if (text.name < slots_.size() && !slots_[text.name].empty()) {
-      fail_on_cell(record, text, context_.names);
-    }
+    const bool chosen = text.name < slots_.size() && !slots_[text.name].empty();
+    if (chosen) fail_on_cell(record, text, context_.names);
   }
   next_.values.assign(width_ * (choice_.columns.ranks + 1), std::nullopt);
   next_.filled = 0;
-  next_.step = next_.epoch = next_.rank = std::nullopt;
+  if (!std::isfinite(next_.step.value_or(0))) next_.step.reset();
+  next_.epoch = record.find(choice_.epoch);
   for (const auto& [name, value] : record.fields) {
-    if (name == choice_.step && !next_.step && std::isfinite(value)) next_.step = value;
-    if (name == choice_.epoch) next_.epoch = value;
-    if (name == choice_.rank) next_.rank = value;
     if (name >= slots_.size()) continue;
     for (const std::size_t slot : slots_[name]) {
       if (next_.values[slot]) continue;
@@ -160,7 +118,19 @@ void RowAssembler::add(const Record& record) {
     }
   }
   if (next_.filled == 0) return;
-  if (joins(next_)) {
+  const bool same_step = next_.step && next_.step == held_.step && next_.epoch == held_.epoch;
+  if (same_step && next_.values[0] && held_.values[0] && !choice_.columns.own_log) {
+    // Every rank or every logger may print the same line.
+    if (choice_.shape && same_when_rounded(*next_.values[0], *held_.values[0])) return;
+    if (3 * ++shared_steps_ > std::max<std::int64_t>(rows_, 30)) {
+      context_.notes.warn("its steps have several losses each, read as one series");
+    }
+  }
+  // Values of one step that were logged one after another make one row.
+  const bool other_step = next_.step && held_.step && next_.step != held_.step;
+  const auto clash = [](const auto& a, const auto& b) { return a && b; };
+  if (other_step || !std::ranges::equal(next_.values, held_.values, std::not_fn(clash))) flush();
+  if (held_.filled > 0) {
     for (std::size_t slot = 0; slot < next_.values.size(); ++slot) {
       if (next_.values[slot]) held_.values[slot] = next_.values[slot];
     }
@@ -168,60 +138,65 @@ void RowAssembler::add(const Record& record) {
     if (!held_.step) held_.step = next_.step;
     if (!held_.epoch) held_.epoch = next_.epoch;
   } else {
-    flush();
     std::swap(held_, next_);
   }
   if (held_.filled == columns_ || choice_.columns.own_log) flush();
-}
-
-bool RowAssembler::joins(const Draft& next) const {
-  if (held_.filled == 0 || (next.step && held_.step && next.step != held_.step)) return false;
-  for (std::size_t slot = 0; slot < next.values.size(); ++slot) {
-    if (next.values[slot] && held_.values[slot]) return false;
-  }
-  return true;
+  if (!choice_.columns.own_log) return;
+  const auto value_of = [&](const auto& name) { return record.find(context_.names.find(name)); };
+  std::ranges::transform(context_.options.asides, back_inserter(ready_.back().asides), value_of);
+  ready_.back().events = record.label(context_.names.find("events")).value_or("");
 }
 
 void RowAssembler::flush() {
   if (held_.filled == 0) return;
-  Row& row = ready_.emplace_back(Row{values_at(held_.values.begin(), width_)});
-  for (std::size_t at = width_; at < held_.values.size(); at += width_) {
-    row.ranks.push_back(values_at(held_.values.begin() + static_cast<std::ptrdiff_t>(at), width_));
+  const std::span slots(held_.values);
+  Row& row = ready_.emplace_back(Row{values_at(slots.first(width_))});
+  for (std::size_t at = width_; at < slots.size(); at += width_) {
+    row.ranks.push_back(values_at(slots.subspan(at, width_)));
   }
-  // Other values may be logged late, and other ranks may lag: neither is a restart.
-  bool leads = held_.values[lead_slot_] || choice_.columns.own_log || !choice_.step;
-  if (held_.rank && choice_.step) {
-    if (!first_rank_) first_rank_ = held_.rank;
-    if (held_.rank != first_rank_) {
-      leads = false;
-      context_.notes.warn("ranks", "it has rows of several ranks, which were read as one series");
-    }
-  }
-  place(row, leads);
+  const double epoch_before = std::floor(last_epoch_);
+  place(row);
+  if (row.restart) moves_.clear();
+  if (row.loss) spot_running_mean(*row.loss, std::floor(last_epoch_) > epoch_before);
   held_.filled = 0;
 }
 
-void RowAssembler::place(Row& row, bool leads) {
-  if (!held_.step) {
-    row.step = leads ? ++last_step_ : std::max<std::int64_t>(last_step_, 0);
-    return;
-  }
-  const std::int64_t written = as_step(*held_.step);
-  row.step = earlier_epochs_ + written;
+void RowAssembler::place(Row& row) {
+  // Other values may be logged late, which is no restart.
+  const bool leads = held_.values[lead_slot_] || choice_.columns.own_log || !choice_.step;
+  const double bounded = std::clamp<double>(held_.step.value_or(0), -largest_step, largest_step);
+  const auto written = static_cast<std::int64_t>(bounded);
+  row.step = held_.step ? earlier_epochs_ + written
+                        : std::max<std::int64_t>(last_step_ + (leads ? 1 : 0), 0);
   if (!leads) return;
-  const bool both_have_epochs = held_.epoch && last_epoch_;
-  if (placed_any_ && both_have_epochs && *held_.epoch >= *last_epoch_ + 1 &&
-      row.step <= last_step_) {
-    // The log counts its steps anew in each epoch.
-    earlier_epochs_ = std::min(last_step_ + (written == 0 ? 1 : 0), largest_step);
-  } else if (both_have_epochs && *held_.epoch < *last_epoch_) {
-    earlier_epochs_ = 0;
+  if (held_.step && held_.epoch && rows_ > 0) {
+    if (*held_.epoch >= last_epoch_ + 1 && row.step <= last_step_) {
+      // The log counts its steps anew in each epoch.
+      earlier_epochs_ = std::min(last_step_ + (written == 0 ? 1 : 0), largest_step);
+    } else if (*held_.epoch < last_epoch_) {
+      earlier_epochs_ = 0;
+    }
+    row.step = earlier_epochs_ + written;
   }
-  row.step = earlier_epochs_ + written;
-  row.restart = placed_any_ && row.step < last_step_;
-  placed_any_ = true;
+  row.restart = rows_++ > 0 && row.step < last_step_;
   last_step_ = row.step;
-  if (held_.epoch) last_epoch_ = held_.epoch;
+  last_epoch_ = held_.epoch.value_or(last_epoch_);
+}
+
+// A mean that starts anew in each epoch barely moves before an epoch ends, and jumps about after.
+void RowAssembler::spot_running_mean(double loss, bool new_epoch) {
+  constexpr std::int64_t span = 6;
+  moves_.push_back(std::abs(loss - std::exchange(last_loss_, loss)));
+  if (std::ssize(moves_) > 2 * span) moves_.pop_front();
+  rows_in_epoch_ = new_epoch ? 1 : rows_in_epoch_ + 1;
+  if (rows_in_epoch_ != span || std::ssize(moves_) < 2 * span || choice_.columns.own_log) return;
+  // Of the losses of single batches, about one move in the six is larger than all six before.
+  const double calm = *std::max_element(moves_.begin(), moves_.begin() + span);
+  mean_signs_ += std::ranges::count_if(moves_, [&](double by) { return by > calm; }) - span / 2;
+  if (mean_signs_ < span / 2) return;
+  context_.notes.warn(
+      "its loss moves like a running mean that starts anew in each epoch. That hides spikes, and "
+      "raises false alarms early in an epoch; log the loss of each batch instead");
 }
 
 bool RowAssembler::take(Row& row) {

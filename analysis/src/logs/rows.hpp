@@ -13,20 +13,17 @@ namespace spikeguard::logs {
 /// Tells a console log's training lines from the summaries, settings and prose between them.
 class LineFilter {
  public:
-  /// With `follow_stages`, a later stage of the run may call its loss by another name.
-  LineFilter(const Choice& choice, const Survey& survey, bool follow_stages, Context& context);
+  LineFilter(const Choice& choice, const Survey& survey, Context& context);
 
   /// Whether the record counts. A later stage's names are changed to the chosen ones.
   bool accept(Record& record);
 
  private:
-  bool accompanied(const Record& record) const;
   bool looks_usual(const Record& record, bool has_step) const;
   bool accept_as_stage(Record& record);
 
   const Choice& choice_;
   Context& context_;
-  bool follow_stages_;
   bool others_stand_apart_ = false;
   /// Losses that are printed between the training lines, and so belong to the same stage.
   std::set<NameId> bystanders_;
@@ -56,28 +53,31 @@ class RowAssembler {
     std::size_t filled = 0;
     std::optional<double> step;
     std::optional<double> epoch;
-    std::optional<double> rank;
   };
 
-  bool joins(const Draft& next) const;
-  void place(Row& row, bool leads);
+  void place(Row& row);
+  void spot_running_mean(double loss, bool new_epoch);
 
   const Choice& choice_;
   Context& context_;
   /// For each name, where its values go.
   std::vector<std::vector<std::size_t>> slots_;
-  std::size_t width_;
-  std::size_t lead_slot_;
+  std::size_t width_ = choice_.values().size();
+  std::size_t lead_slot_ = choice_.loss ? 0 : choice_.grad_norm ? 1 : 2;
   std::size_t columns_ = 0;
   Draft held_;
   Draft next_;
   std::deque<Row> ready_;
 
-  bool placed_any_ = false;
   std::int64_t last_step_ = -1;
   std::int64_t earlier_epochs_ = 0;
-  std::optional<double> last_epoch_;
-  std::optional<double> first_rank_;
+  double last_epoch_ = -1;  ///< a log may name an epoch only once it is over
+  double last_loss_ = 0;
+  std::int64_t rows_ = 0;
+  std::int64_t shared_steps_ = 0;
+  std::deque<double> moves_;  ///< how far the last few losses lay from the ones before
+  std::int64_t rows_in_epoch_ = 0;
+  std::int64_t mean_signs_ = 0;
 };
 
 }  // namespace spikeguard::logs

@@ -10,20 +10,11 @@ namespace spikeguard::logs {
 namespace {
 
 constexpr std::size_t losses_that_settle_it = 2000;
-// A record takes about as much memory as this many values.
+// A record takes about as much memory as this many values, and a text as three.
 constexpr std::size_t room_of_a_record = 8;
 
-enum class Match { none, ending, words, exact };
-
-Match match_of(const std::string& name, const std::string& text) {
-  if (name == text) return Match::exact;
-  const auto have = words_of(name);
-  const auto want = words_of(text);
-  if (want.empty()) return Match::none;
-  if (have == want) return Match::words;
-  const bool ends_in_it =
-      words_of(leaf_of(name)) == want || name.ends_with(" - " + text) || name.ends_with("/" + text);
-  return ends_in_it ? Match::ending : Match::none;
+auto answered_by(const Name& name) {
+  return [&name](const std::string& asked) { return match_of(name.text, asked) != Match::none; };
 }
 
 struct Course {
@@ -36,131 +27,134 @@ struct Course {
   void add(double value) {
     if (std::isnan(value)) return;
     whole = whole && value == std::floor(value);
-    if (count++ > 0) {
-      rises += value > last ? 1 : 0;
-      falls += value < last ? 1 : 0;
-    }
+    if (count++ > 0 && value != last) ++(value > last ? rises : falls);
     last = value;
   }
 };
 
 }  // namespace
 
-Survey::Survey(const Names& names, const ReadOptions& options)
-    : names_(names), asked_(options.signals), loss_is_named_(!options.loss.empty()) {
-  for (const std::string* name : {&options.loss, &options.grad_norm, &options.step}) {
-    if (!name->empty() && *name != no_column) asked_.push_back(*name);
+std::size_t Tally::beside(NameId other) const {
+  return std::ranges::count_if(records, [&](auto* each) { return each->find(other).has_value(); });
+}
+
+bool Tally::overlaps(const Tally& other) const {
+  return !records.empty() && !other.records.empty() &&
+         records[0]->line <= other.records.back()->line &&
+         records.back()->line >= other.records[0]->line;
+}
+
+Survey::Survey(const Context& context) : context_(context), asked_(context.options.signals) {
+  const ReadOptions& options = context.options;
+  for (const std::string& name : {options.loss, options.grad_norm, options.step}) {
+    if (!name.empty() && name != no_column) asked_.push_back(name);
   }
-  found_.resize(asked_.size());
+  missing_ = asked_;
 }
 
 void Survey::learn_new_names() {
-  while (entries_.size() < names_.size()) {
-    const Name& name = names_[entries_.size()];
-    Entry& entry = entries_.emplace_back();
-    for (std::size_t i = 0; i < asked_.size(); ++i) {
-      if (match_of(name.text, asked_[i]) != Match::none) entry.answers.push_back(i);
-    }
-    const Meaning& meaning = name.meaning;
-    entry.wanted = !entry.answers.empty() || meaning.anonymous ||
-                   (meaning.measures() && !meaning.held_out()) ||
-                   name.text.find("/rank") != std::string::npos;
-    entry.leads = loss_is_named_ ? entry.wanted : meaning.training_loss() || meaning.anonymous;
-    awaited_ += entry.wanted ? 1 : 0;
+  while (tallies_.size() < context_.names.size()) {
+    const Name& name = context_.names[tallies_.size()];
+    const Meaning& is = name.meaning;
+    Tally& tally = tallies_.emplace_back();
+    tally.wanted = is.anonymous || (is.measures() && !is.held_out()) ||
+                   name.text.find("/rank") != std::string::npos ||
+                   std::ranges::any_of(asked_, answered_by(name));
+    tally.leads = context_.options.loss.empty() ? is.training_loss() || is.anonymous : tally.wanted;
+    awaited_ += tally.wanted ? 1 : 0;
   }
 }
 
 void Survey::add(Record record) {
   learn_new_names();
-  const bool validates = has_validation_loss(record, names_);
-  bool wanted = std::ranges::any_of(record.texts,
-                                    [&](const auto& text) { return entries_[text.name].wanted; });
   for (const Field& field : record.fields) {
-    Entry& entry = entries_[field.name];
-    Tally& tally = entry.tally;
-    if (tally.count++ == 0) {
-      tally.first = added_;
-      awaited_ -= entry.wanted ? 1 : 0;
-      for (const std::size_t answer : entry.answers) found_[answer] = true;
+    Tally& tally = tallies_[field.name];
+    if (tally.count++ == 0 && tally.wanted) {
+      --awaited_;
+      std::erase_if(missing_, answered_by(context_.names[field.name]));
     }
-    tally.last = added_;
-    tally.beside_validation += validates ? 1 : 0;
-    tally.stepwise += record.shape.stepwise() ? 1 : 0;
-    tally.digest = mixed(tally.digest, field.value);
-    if (entry.leads) most_losses_ = std::max(most_losses_, tally.count);
-    wanted = wanted || entry.wanted;
+    if (tally.leads) most_losses_ = std::max(most_losses_, tally.count);
   }
-  ++added_;
   // Any column of spikeguard's own log may be a signal.
-  if (!wanted && !names_.find(own_version_column)) return;
-  room_used_ += room_of_a_record * (1 + record.texts.size()) + record.fields.size();
-  records.push_back(std::move(record));
+  const auto wanted = [&](NameId name) { return tallies_[name].wanted; };
+  if (!context_.names.find(own_version_column) && record.labels(wanted).empty()) return;
+  room_used_ += room_of_a_record + 3 * record.texts.size() + record.fields.size();
+  const Record& kept = records.emplace_back(std::move(record));
+  for (const Field& field : kept.fields) tallies_[field.name].records.push_back(&kept);
 }
-
-bool Survey::has_all_asked_for() const { return std::ranges::count(found_, false) == 0; }
 
 bool Survey::complete() const {
   return room_used_ >= limits::surveyed_values ||
-         (most_losses_ >= losses_that_settle_it && awaited_ == 0 && has_all_asked_for());
+         (most_losses_ >= losses_that_settle_it && awaited_ == 0 && missing_.empty());
+}
+
+// The first lines may be of another kind than the rest, or have only some of a step's values,
+// except in a table.
+bool Survey::enough_for_now() const {
+  const std::size_t fewest = context_.format == Format::csv && awaited_ == 0 ? 1 : 3;
+  return most_losses_ >= fewest && missing_.empty();
 }
 
 const Tally& Survey::operator[](NameId name) const {
   static const Tally unseen;
-  return name < entries_.size() ? entries_[name].tally : unseen;
+  return name < tallies_.size() ? tallies_[name] : unseen;
 }
 
 std::vector<NameId> Survey::seen() const {
   std::vector<NameId> seen;
-  for (NameId name = 0; name < entries_.size(); ++name) {
-    if (entries_[name].tally.count > 0) seen.push_back(name);
+  for (NameId name = 0; name < tallies_.size(); ++name) {
+    if (tallies_[name].count > 0) seen.push_back(name);
   }
   return seen;
 }
 
-std::vector<NameId> Survey::matching(const std::string& text) const {
-  std::vector<NameId> found;
-  Match best = Match::ending;
-  for (const NameId name : seen()) {
-    const Match match = match_of(names_[name].text, text);
-    if (match > best) found.clear();
-    best = std::max(best, match);
-    if (match == best) found.push_back(name);
-  }
-  return found;
-}
-
-std::optional<NameId> choose_step(const std::vector<const Record*>& records, Context& context) {
+void choose_counts(const Survey& survey, Choice& choice, Context& context) {
+  const bool find_step = context.options.step.empty() && !choice.columns.own_log;
   const Names& names = context.names;
   std::map<NameId, Course> courses;
-  for (const Record* record : records) {
-    for (const Field& field : record->fields) {
-      if (names[field.name].meaning.step != StepFit::none) courses[field.name].add(field.value);
-    }
+  std::size_t rows = 0;
+  for (const Record* record : survey[choice.lead()].records) {
+    if (!choice.fits(*record)) continue;
+    ++rows;
+    for (const Field& field : record->fields) courses[field.name].add(field.value);
   }
-  std::optional<NameId> best;
-  std::tuple<bool, StepFit, std::size_t> best_score;
+  std::tuple<bool, StepFit, std::size_t> best_step;
+  std::pair<bool, std::size_t> best_clock;
   for (const auto& [name, course] : courses) {
-    const StepFit fit = names[name].meaning.step;
-    if (!course.whole || course.count == 0 || 2 * course.count < records.size()) continue;
+    const Meaning& is = names[name].meaning;
+    if (course.count == 0) continue;
     const std::size_t moves = course.count - 1;
+    const std::size_t changes = course.rises + course.falls;
+    // An epoch lasts, while the number of a rank changes from line to line.
+    const bool lasts = names[name].text != outer_count || 2 * changes <= moves;
+    const bool fuller = !choice.epoch || course.count > courses[*choice.epoch].count;
+    if (is.step == StepFit::epoch && lasts && fuller) choice.epoch = name;
+    if (2 * course.count < rows) continue;
+    // A count that has gone back or stood still shows more than the time of day does.
+    const std::pair clock(course.rises < moves, course.rises);
+    if (!is.measures() && course.rises > 1 + 2 * course.falls && clock > best_clock) {
+      choice.clock = name;
+      best_clock = clock;
+    }
     const bool advances = moves == 0 || (course.rises > 0 && course.rises >= course.falls);
     // A name that does not say "step" has to behave like one.
-    const bool convinces = fit >= StepFit::batch ? course.rises + course.falls > 0 || moves == 0
-                           : fit == StepFit::epoch
-                               ? course.rises + course.falls == moves && advances
-                               : 2 * course.rises >= moves && advances;
-    const std::tuple score(advances, fit, course.rises);
-    if (convinces && (!best || score > best_score)) {
-      best = name;
-      best_score = score;
+    const bool convinces = is.step >= StepFit::batch   ? changes > 0 || moves == 0
+                           : is.step == StepFit::epoch ? changes == moves && advances
+                                                       : 2 * course.rises >= moves && advances;
+    const std::tuple step(advances, is.step, course.rises);
+    if (find_step && is.step != StepFit::none && course.whole && convinces && step > best_step) {
+      choice.step = name;
+      best_step = step;
     }
   }
-  if (best && courses[*best].falls > 1 + courses[*best].rises) {
-    context.notes.warn("order", shown(names[*best].text) +
-                                    " mostly goes backwards, and each time counts as a restart. "
-                                    "Sort the rows by step, oldest first");
+  if (!choice.step) return;
+  choice.clock = choice.step;
+  if (find_step && courses[*choice.step].falls > 1 + courses[*choice.step].rises) {
+    context.notes.warn(
+        "{} mostly goes backwards, and each time counts as a restart. Sort the rows by step, "
+        "oldest first",
+        shown(names[*choice.step].text));
   }
-  return best;
 }
 
 }  // namespace spikeguard::logs

@@ -1,14 +1,14 @@
 #include <algorithm>
 #include <set>
+#include <span>
 #include <tuple>
 
-#include <fmt/format.h>
-
 #include "logs/formats.hpp"
-#include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {
 namespace {
+
+using Cells = std::vector<std::string>;
 
 constexpr char single_column = '\n';
 constexpr std::size_t longest_title = 10;
@@ -18,64 +18,45 @@ class CellSplitter {
  public:
   explicit CellSplitter(char delimiter) : delimiter_(delimiter) {}
 
-  // Trimmed and unquoted. Valid until the next `feed`.
-  const std::vector<std::string_view>& cells() const { return cells_; }
+  // Trimmed and unquoted.
+  const Cells& cells() const { return cells_; }
   bool inside_quotes() const { return quoted_; }
-  std::size_t bytes() const { return text_.size(); }
 
   // Returns false if a quoted cell goes on, which the next line then continues.
   bool feed(std::string_view line) {
-    if (quoted_) {
-      text_ += ' ';
-    } else {
-      text_.clear();
-      ends_.clear();
-      if (delimiter_ == ' ') line = trimmed(line);
-    }
+    if (quoted_) cells_.back() += ' ';
+    if (!quoted_) cells_.assign(1, {});
+    if (delimiter_ == ' ') line = trimmed(line);
     bool cell_begun = quoted_;
     for (std::size_t at = 0; at < line.size(); ++at) {
       const char c = line[at];
-      if (quoted_) {
-        if (c == '"' && char_at(line, at + 1) != '"') {
-          quoted_ = false;
-        } else {
-          text_ += c;
-          at += c == '"' ? 1 : 0;
-        }
-      } else if (delimiter_ == ' ' ? is_blank(c) : c == delimiter_) {
-        if (delimiter_ != ' ' || cell_begun) ends_.push_back(text_.size());
+      if (c == '"' && quoted_ && char_at(line, at + 1) == '"') {
+        cells_.back() += line[at++];
+      } else if (c == '"' && (quoted_ || !cell_begun)) {
+        quoted_ = !quoted_;
+        cell_begun = true;
+      } else if (!quoted_ && (delimiter_ == ' ' ? is_blank(c) : c == delimiter_)) {
+        if (delimiter_ != ' ' || cell_begun) cells_.emplace_back();
         cell_begun = false;
-      } else if (c == '"' && !cell_begun) {
-        quoted_ = cell_begun = true;
       } else {
-        text_ += c;
+        cells_.back() += c;
         cell_begun = cell_begun || !is_blank(c);
       }
     }
-    cells_.clear();
     if (quoted_) return false;
-    ends_.push_back(text_.size());
-    std::size_t start = 0;
-    for (const std::size_t end : ends_) {
-      cells_.push_back(trimmed(std::string_view(text_).substr(start, end - start)));
-      start = end;
-    }
+    for (std::string& cell : cells_) cell = trimmed(cell);
     return true;
   }
 
  private:
   char delimiter_;
   bool quoted_ = false;
-  std::string text_;
-  std::vector<std::size_t> ends_;
-  std::vector<std::string_view> cells_;
+  Cells cells_;
 };
 
 bool is_comment(std::string_view line) {
-  if (!line.starts_with('#')) return false;
-  // A spreadsheet's "#N/A" or "#DIV/0!" is a cell.
-  const std::string_view cell = line.substr(0, line.find_first_of(",;\t "));
-  return cell != "#N/A" && !(is_upper(char_at(cell, 1)) && cell.find_first_of("!?") != cell.npos);
+  static const Regex spreadsheet_error(R"(^#(N/A([,;\t ]|$)|[A-Z][^,;\t ]*[!?]))");
+  return line.starts_with('#') && !spreadsheet_error.is_in(line);
 }
 
 // A header cell, less a comment sign before it and the quote that shields it from spreadsheets.
@@ -87,16 +68,17 @@ std::string_view column_name(std::string_view cell) {
 
 struct SplitLine {
   std::size_t index = 0;
-  std::vector<std::string> cells;
+  Cells cells;
   std::size_t filled = 0;
   std::size_t numbers = 0;
   bool comment = false;
 };
-using SplitLines = std::vector<SplitLine>;
+using SplitLines = std::span<const SplitLine>;
 
 // Lines whose cells are all empty, or only rule off others, are dropped.
-SplitLines split_all(const std::vector<std::string>& lines, char delimiter) {
-  SplitLines out;
+std::vector<SplitLine> split_all(const std::vector<std::string>& lines, char delimiter) {
+  std::vector<SplitLine> out;
+  std::multiset<std::string> headers;
   CellSplitter splitter(delimiter);
   for (std::size_t index = 0; index < lines.size(); ++index) {
     const std::string_view text = lines[index];
@@ -104,12 +86,16 @@ SplitLines split_all(const std::vector<std::string>& lines, char delimiter) {
     if (!splitter.feed(text.substr(comment ? 1 : 0))) continue;
     if (splitter.cells().size() > limits::names) return {};
     if (text.find_first_not_of("-=+|:,; \t") == text.npos) continue;
-    SplitLine line{.index = index, .comment = comment};
-    for (const std::string_view cell : splitter.cells()) {
-      line.cells.emplace_back(cell);
+    SplitLine line{.index = index, .cells = splitter.cells(), .comment = comment};
+    for (const std::string_view cell : line.cells) {
       line.filled += is_missing(cell) ? 0 : 1;
       line.numbers += cell_number(cell) ? 1 : 0;
     }
+    // Columns under headers that take turns are several tables, which the console's reader knows.
+    const bool heads_columns =
+        delimiter == ' ' && line.numbers == 0 && text.find("  ") != text.npos;
+    if (heads_columns && !out.empty() && out.back().numbers > 0) headers.insert(line.cells[0]);
+    if (headers.size() > 3 && *headers.begin() != *headers.rbegin()) return {};
     if (line.filled > 0) out.push_back(std::move(line));
   }
   return out;
@@ -137,60 +123,50 @@ int count_known_columns(const SplitLine& line) {
   return int{loss} + int{grad_norm} + int{step};
 }
 
-DecimalMark find_decimal_mark(const SplitLines& lines, std::size_t first, char delimiter) {
-  int points = 0;
-  int commas = 0;
+DecimalMark find_decimal_mark(SplitLines lines, char delimiter) {
+  int lead_of_points = 0;
   bool any_comma = false;
-  for (std::size_t i = first; i < lines.size(); ++i) {
-    for (const std::string& cell : lines[i].cells) {
+  for (const SplitLine& line : lines) {
+    for (const std::string& cell : line.cells) {
       const DecimalMark mark = decimal_mark_in(cell);
-      points += mark == DecimalMark::point ? 1 : 0;
-      commas += mark == DecimalMark::comma ? 1 : 0;
+      lead_of_points += int{mark == DecimalMark::point} - int{mark == DecimalMark::comma};
       any_comma = any_comma || (cell.find(',') != cell.npos && cell_number(cell));
     }
   }
-  if (points != commas) return points > commas ? DecimalMark::point : DecimalMark::comma;
+  if (lead_of_points != 0) return lead_of_points > 0 ? DecimalMark::point : DecimalMark::comma;
   // A spreadsheet turns to semicolons when the comma is taken.
   return delimiter == ';' && any_comma ? DecimalMark::comma : DecimalMark::unknown;
 }
 
-bool mostly_rows(const SplitLines& lines, std::size_t first, std::size_t width, char delimiter) {
-  std::size_t rows = 0;
-  std::size_t others = 0;
-  for (std::size_t i = first; i < lines.size(); ++i) {
-    if (!lines[i].comment) ++(is_row(lines[i], width, delimiter) ? rows : others);
-  }
-  return rows >= others;
+bool mostly_rows(SplitLines lines, std::size_t width, char delimiter) {
+  const auto row = [&](const SplitLine& line) { return is_row(line, width, delimiter); };
+  return 2 * std::ranges::count_if(lines, row) >=
+         std::ranges::count(lines, false, &SplitLine::comment);
 }
 
 // A few lines with numbers, far down in prose or source code, are no table.
-bool outweighs_title(const SplitLines& lines, std::size_t first_row) {
-  const auto above =
-      std::count_if(lines.begin(), lines.begin() + static_cast<std::ptrdiff_t>(first_row),
-                    [](const SplitLine& line) { return !line.comment; });
-  return static_cast<std::size_t>(above) <= std::max(longest_title, lines.size() - first_row);
+bool outweighs_title(SplitLines lines, std::size_t first_row) {
+  const std::size_t above = std::ranges::count(lines.first(first_row), false, &SplitLine::comment);
+  return above <= std::max(longest_title, lines.size() - first_row);
 }
 
-std::optional<TableLayout> with_header(const SplitLines& lines, char delimiter) {
+std::optional<TableLayout> with_header(SplitLines lines, char delimiter) {
   std::optional<TableLayout> best;
   std::size_t best_at = 0;
   for (std::size_t at = 0; at < lines.size(); ++at) {
     const SplitLine& line = lines[at];
     const std::size_t width = line.cells.size();
     if (2 * line.numbers >= line.filled || (width < 2 && delimiter != single_column)) continue;
-    if (!mostly_rows(lines, at + 1, width, delimiter)) continue;
+    if (!mostly_rows(lines.subspan(at + 1), width, delimiter)) continue;
     const int known = count_known_columns(line);
     if (known < 2 && !outweighs_title(lines, at + 1)) continue;
     const bool has_rows = at + 1 < lines.size();
     const bool needs_names = is_loose(delimiter) || width == 1 || line.numbers > 0 || line.comment;
-    if ((needs_names && known == 0) || (!has_rows && (at > 0 || needs_names || known == 0))) {
-      continue;
-    }
+    if (needs_names && known == 0) continue;
+    if (!has_rows && (at > 0 || needs_names || known == 0)) continue;
     // A line after the first row is no header, unless that row was part of a title block.
-    if (best &&
-        std::tuple(known, line.filled) <= std::tuple(best->known_columns, lines[best_at].filled)) {
-      continue;
-    }
+    const std::tuple score(known, line.filled);
+    if (best && score <= std::tuple(best->known_columns, lines[best_at].filled)) continue;
     if (best && best->known_columns > 1 && at > best_at + 1) break;
     best = {.delimiter = delimiter,
             .header = line.cells,
@@ -198,11 +174,11 @@ std::optional<TableLayout> with_header(const SplitLines& lines, char delimiter) 
             .known_columns = known};
     best_at = at;
   }
-  if (best) best->mark = find_decimal_mark(lines, best_at + 1, delimiter);
+  if (best) best->mark = find_decimal_mark(lines.subspan(best_at + 1), delimiter);
   return best;
 }
 
-std::optional<TableLayout> without_header(const SplitLines& lines, char delimiter) {
+std::optional<TableLayout> without_header(SplitLines lines, char delimiter) {
   const auto numeric = [](const SplitLine& line) {
     return !line.comment && line.numbers == line.cells.size();
   };
@@ -210,10 +186,9 @@ std::optional<TableLayout> without_header(const SplitLines& lines, char delimite
   if (first == lines.end()) return std::nullopt;
   const auto first_at = static_cast<std::size_t>(first - lines.begin());
   const std::size_t width = first->cells.size();
-  if (!mostly_rows(lines, first_at, width, delimiter) || !outweighs_title(lines, first_at)) {
-    return std::nullopt;
-  }
-  const DecimalMark mark = find_decimal_mark(lines, first_at, delimiter);
+  if (!mostly_rows(lines.subspan(first_at), width, delimiter)) return std::nullopt;
+  if (!outweighs_title(lines, first_at)) return std::nullopt;
+  const DecimalMark mark = find_decimal_mark(lines.subspan(first_at), delimiter);
   std::vector<std::vector<double>> rows;
   for (const SplitLine& line : lines) {
     if (!numeric(line) || line.cells.size() != width) continue;
@@ -221,13 +196,9 @@ std::optional<TableLayout> without_header(const SplitLines& lines, char delimite
     for (const std::string& cell : line.cells) row.push_back(cell_number(cell, mark).value_or(0));
   }
   // Lines such as "2,25" are numbers with a decimal comma, unless the left side counts up.
-  const auto counts_up = [&] {
-    return std::ranges::adjacent_find(
-               rows, [](const auto& a, const auto& b) { return a[0] >= b[0]; }) == rows.end();
-  };
-  if (delimiter == ',' && width == 2 && mark != DecimalMark::point && !counts_up()) {
-    return std::nullopt;
-  }
+  const auto stalls = [](const auto& a, const auto& b) { return a[0] >= b[0]; };
+  const bool counts_up = std::ranges::adjacent_find(rows, stalls) == rows.end();
+  if (delimiter == ',' && width == 2 && mark != DecimalMark::point && !counts_up) return {};
   if (width == 1 && delimiter != single_column) return std::nullopt;
   return TableLayout{delimiter, mark, positional_names(rows), first->index};
 }
@@ -251,7 +222,7 @@ class TableSource final : public LineSource {
         layout_(std::move(layout)),
         splitter_(layout_.delimiter) {
     restore_own_names(layout_.header);
-    set_header({layout_.header.begin(), layout_.header.end()});
+    set_header(layout_.header);
   }
 
   bool next(Record& record) override {
@@ -263,27 +234,21 @@ class TableSource final : public LineSource {
       if (!splitter_.inside_quotes()) {
         if (is_comment(line)) continue;
         row_line_ = lines_.number();
+        row_bytes_ = 0;
       }
-      if (splitter_.feed(line)) {
-        if (read_row(record)) return true;
-      } else if (splitter_.bytes() > limits::line_bytes) {
-        fail_on_open_quote();
-      }
+      if (splitter_.feed(line) && read_row(record)) return true;
+      row_bytes_ += line.size();
+      if (splitter_.inside_quotes() && row_bytes_ > limits::line_bytes) break;
     }
-    if (lines_.ended() && splitter_.inside_quotes()) {
-      if (lines_.number() > row_line_ + 1) fail_on_open_quote();
-      context_.notes.warn_cut_off();
+    if (!splitter_.inside_quotes()) return false;
+    if (row_bytes_ > limits::line_bytes || (lines_.ended() && lines_.number() > row_line_ + 1)) {
+      fail("line {} opens a quote that is never closed", row_line_);
     }
+    if (lines_.ended()) context_.notes.warn_cut_off();
     return false;
   }
 
  private:
-  using Cells = std::vector<std::string_view>;
-
-  [[noreturn]] void fail_on_open_quote() const {
-    throw InputError(fmt::format("line {} opens a quote that is never closed", row_line_));
-  }
-
   void set_header(const Cells& cells) {
     columns_.clear();
     named_.clear();
@@ -310,7 +275,7 @@ class TableSource final : public LineSource {
 
   static bool is_total(const Cells& cells) {
     static const WordSet words("total totals sum mean average avg min max");
-    const auto first = std::ranges::find_if(cells, [](auto cell) { return !cell.empty(); });
+    const auto first = std::ranges::find_if(cells, [](auto& cell) { return !cell.empty(); });
     return first != cells.end() && is_letter(first->front()) && words(lowered(*first));
   }
 
@@ -320,7 +285,7 @@ class TableSource final : public LineSource {
       context_.notes.warn_cut_off();
       return false;
     }
-    if (std::ranges::none_of(cells, [](auto cell) { return cell_number(cell).has_value(); })) {
+    if (std::ranges::none_of(cells, [](auto& cell) { return cell_number(cell).has_value(); })) {
       skip_text(cells);
       return false;
     }
@@ -329,10 +294,10 @@ class TableSource final : public LineSource {
         const bool ends_file = lines_.open_ended() && i + 1 == cells.size();
         builder_.add_cell(columns_[i], cells[i], layout_.mark, ends_file);
       } else if (!cells[i].empty()) {
-        throw InputError(fmt::format(
+        fail(
             "line {} has {} cells, but the table has {} columns. Two rows may have run together, "
             "or a cell holds the separator without quotes",
-            row_line_, cells.size(), columns_.size()));
+            row_line_, cells.size(), columns_.size());
       }
     }
     if (is_total(cells)) builder_.set_phase(Phase::summary);
@@ -345,12 +310,9 @@ class TableSource final : public LineSource {
       return !is_missing(cell) && cell.find_first_not_of("-=+:") != cell.npos;
     });
     if (text == cells.end()) return;
-    if (is_header(cells)) {
-      set_header(cells);
-    } else {
-      context_.notes.warn("text", fmt::format("left out rows without a number, such as line {}: {}",
-                                              row_line_, shown(*text)));
-    }
+    if (is_header(cells)) return set_header(cells);
+    context_.notes.warn("left out rows without a number, such as line {}: {}", row_line_,
+                        shown(*text));
   }
 
   TableLayout layout_;
@@ -358,6 +320,7 @@ class TableSource final : public LineSource {
   std::vector<NameId> columns_;
   std::set<NameId> named_;
   std::int64_t row_line_ = 0;
+  std::size_t row_bytes_ = 0;
 };
 
 }  // namespace
@@ -368,7 +331,7 @@ std::optional<TableLayout> find_table(const std::vector<std::string>& lines) {
   for (const char delimiter : {'\t', ';', ',', '|', ' ', single_column}) {
     const auto uses_it = [&](const std::string& line) { return line.find(delimiter) != line.npos; };
     if (delimiter != single_column && std::ranges::none_of(lines, uses_it)) continue;
-    const SplitLines split = split_all(lines, delimiter);
+    const std::vector<SplitLine> split = split_all(lines, delimiter);
     auto layout = with_header(split, delimiter);
     if (layout && (!named || layout->known_columns > named->known_columns)) named = layout;
     if (named && named->known_columns > 1) break;
@@ -379,9 +342,10 @@ std::optional<TableLayout> find_table(const std::vector<std::string>& lines) {
   return named ? named : unnamed;
 }
 
-std::unique_ptr<Source> read_table(std::unique_ptr<Input> input, TableLayout layout,
-                                   Context& context) {
-  return std::make_unique<TableSource>(std::move(input), std::move(layout), context);
+std::unique_ptr<Source> read_table(std::unique_ptr<Input> input, Context& context) {
+  std::optional<TableLayout> layout = find_table(input->first_lines());
+  if (!layout) fail("its first lines hold no table with numbers");
+  return std::make_unique<TableSource>(std::move(input), *std::move(layout), context);
 }
 
 }  // namespace spikeguard::logs

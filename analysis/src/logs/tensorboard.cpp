@@ -1,13 +1,9 @@
 #include <algorithm>
 #include <deque>
-#include <map>
 #include <set>
-
-#include <fmt/format.h>
 
 #include "logs/formats.hpp"
 #include "spikeguard/detail/event_file.hpp"
-#include "spikeguard/errors.hpp"
 
 namespace spikeguard::logs {
 namespace {
@@ -17,10 +13,7 @@ namespace fs = std::filesystem;
 class EventFile final : public Source {
  public:
   EventFile(std::unique_ptr<Input> input, std::string prefix, Context& context)
-      : context_(context),
-        input_(std::move(input)),
-        prefix_(std::move(prefix)),
-        builder_(context) {}
+      : context_(context), input_(std::move(input)), prefix_(std::move(prefix)) {}
 
   bool next(Record& record) override {
     for (std::string_view event; next_event(event);) {
@@ -46,24 +39,21 @@ class EventFile final : public Source {
     while (!lost_) {
       const EventRecord record = first_record(input_->pending());
       if (record.event_size > limits::event_bytes) {
-        throw InputError(fmt::format("the event at byte {} is larger than the limit of {} MiB",
-                                     offset_, limits::event_bytes / limits::mebibyte));
+        fail("the event at byte {} is larger than the limit of {} MiB", offset_,
+             limits::event_bytes / limits::mebibyte);
       }
       if (record.state == bad_size) {
         lost_ = true;
-        context_.notes.warn("lost", fmt::format("an event file is damaged at byte {}; the rest of "
-                                                "that file was left out",
-                                                offset_));
+        context_.notes.warn("left out the rest of an event file, damaged at byte {}", offset_);
       } else if (record.state == no_size || record.state == unfinished) {
         if (!input_->read_more()) break;
       } else {
         const std::size_t size = EventRecord::frame_size + record.event_size;
+        const std::uint64_t start = std::exchange(offset_, offset_ + size);
         input_->consume(size);
-        offset_ += size;
         event = record.event;
         if (record.state == intact) return true;
-        context_.notes.warn("checksum", fmt::format("left out damaged events, the first at byte {}",
-                                                    offset_ - size));
+        context_.notes.warn("left out damaged events, the first at byte {}", start);
       }
     }
     return false;
@@ -72,7 +62,7 @@ class EventFile final : public Source {
   Context& context_;
   std::unique_ptr<Input> input_;
   std::string prefix_;
-  RecordBuilder builder_;
+  RecordBuilder builder_{context_};
   std::uint64_t offset_ = 0;
   bool lost_ = false;
 };
@@ -98,6 +88,7 @@ class EventFolder final : public Source {
 
  private:
   struct Run {
+    fs::path folder;
     std::string prefix;
     std::deque<fs::path> waiting;
     std::unique_ptr<EventFile> file;
@@ -130,18 +121,16 @@ class EventFolder final : public Source {
   bool look_for_files() {
     const std::size_t known = seen_.size();
     const std::vector<fs::path> files = find_event_files(folder_);
-    const bool only_run = runs_.empty() && std::ranges::all_of(files, [&](const fs::path& file) {
-                            return file.parent_path() == files.front().parent_path();
-                          });
+    const auto apart = [&](auto& file) { return file.parent_path() != files[0].parent_path(); };
+    const bool only_run = runs_.empty() && std::ranges::none_of(files, apart);
     for (const fs::path& file : files) {
       if (!seen_.insert(file).second) continue;
-      const auto [place, added] = run_of_folder_.try_emplace(file.parent_path(), runs_.size());
-      if (added) runs_.push_back({only_run ? "" : prefix_for(file.parent_path())});
-      runs_[place->second].waiting.push_back(file);
-    }
-    if (runs_.size() > limits::event_runs) {
-      throw InputError(fmt::format("it holds more than the limit of {} runs; name one run's folder",
-                                   limits::event_runs));
+      const fs::path folder = file.parent_path();
+      auto run = std::ranges::find(runs_, folder, &Run::folder);
+      if (run == runs_.end()) run = runs_.insert(run, {folder, only_run ? "" : prefix_for(folder)});
+      run->waiting.push_back(file);
+      if (runs_.size() <= limits::event_runs) continue;
+      fail("it holds more than the limit of {} runs; name one run's folder", limits::event_runs);
     }
     return seen_.size() > known;
   }
@@ -149,7 +138,6 @@ class EventFolder final : public Source {
   fs::path folder_;
   Context& context_;
   std::set<fs::path> seen_;
-  std::map<fs::path, std::size_t> run_of_folder_;
   std::deque<Run> runs_;
   std::size_t turn_ = 0;
 };
@@ -167,10 +155,8 @@ std::vector<fs::path> find_event_files(const fs::path& folder) {
                                          error);
   for (; !error && entry != fs::end(entry); entry.increment(error)) {
     std::error_code vanished;
-    if (entry->path().filename().string().find("tfevents") != std::string::npos &&
-        entry->is_regular_file(vanished)) {
-      files.push_back(entry->path());
-    }
+    const bool named = entry->path().filename().string().find("tfevents") != std::string::npos;
+    if (named && entry->is_regular_file(vanished)) files.push_back(entry->path());
   }
   std::ranges::sort(files);
   return files;

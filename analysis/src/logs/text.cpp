@@ -10,27 +10,13 @@ constexpr std::size_t longest_decorated_cell = 200;
 
 std::optional<double> only_number(std::string_view text) {
   const auto number = leading_number(text);
-  if (!number || number->length != text.size()) return std::nullopt;
-  return number->value;
-}
-
-// Whether the separators stand where those between thousands do, as in 12,345,678.
-bool groups_thousands(std::string_view whole, char separator) {
-  if (whole.starts_with('-') || whole.starts_with('+')) whole.remove_prefix(1);
-  const std::size_t first = skip_while(whole, 0, is_digit);
-  if (first < 1 || first > 3 || whole[0] == '0' || first == whole.size()) return false;
-  for (std::size_t at = first; at < whole.size(); at += 4) {
-    const std::string_view group = whole.substr(at + 1, 3);
-    if (whole[at] != separator || group.size() != 3 || !is_whole_number(group)) return false;
-  }
-  return true;
+  return number && number->length == text.size() ? std::optional(number->value) : std::nullopt;
 }
 
 std::optional<double> number_with_marks(std::string text, char decimal) {
+  static const Regex grouped(R"(^[-+]?[1-9]\d{0,2}((,\d{3})+|(\.\d{3})+|( \d{3})+|('\d{3})+)$)");
   const std::string whole = text.substr(0, text.find(decimal));
-  for (const char separator : {decimal == '.' ? ',' : '.', ' ', '\''}) {
-    if (groups_thousands(whole, separator)) std::erase(text, separator);
-  }
+  if (whole.size() > 4 && grouped.is_in(whole)) std::erase(text, whole[whole.size() - 4]);
   if (decimal == ',' && text.find('.') != std::string::npos) return std::nullopt;
   std::ranges::replace(text, decimal, '.');
   return only_number(text);
@@ -48,16 +34,23 @@ std::string_view unwrapped(std::string_view cell) {
 }
 
 std::string with_ascii_signs(std::string_view cell) {
+  static const Regex minus("\u2212"), narrow_space("\u202f");
   std::string text(cell);
-  for (const auto& [wide, plain] : {std::pair{"\u2212", "-"}, std::pair{"\u202f", " "}}) {
-    for (std::size_t at = text.find(wide); at != text.npos; at = text.find(wide, at)) {
-      text.replace(at, 3, plain);
-    }
-  }
+  if (text.find('\xe2') == text.npos) return text;
+  RE2::GlobalReplace(&text, minus, "-");
+  RE2::GlobalReplace(&text, narrow_space, " ");
   return text;
 }
 
 }  // namespace
+
+std::vector<std::string_view> pieces_of(std::string_view text, std::string_view separators) {
+  std::vector<std::string_view> pieces;
+  for (std::size_t at = 0; (at = text.find_first_not_of(separators, at)) != text.npos;) {
+    at += pieces.emplace_back(text.substr(at, text.find_first_of(separators, at) - at)).size();
+  }
+  return pieces;
+}
 
 std::optional<Number> leading_number(std::string_view text) {
   const std::size_t plus = text.starts_with('+') && char_at(text, 1) != '-' ? 1 : 0;
@@ -88,7 +81,7 @@ std::optional<double> cell_number(std::string_view cell, DecimalMark mark) {
   if (mark != DecimalMark::comma) {
     if (const auto value = only_number(cell)) return value;
   }
-  if (cell.size() > longest_decorated_cell) return std::nullopt;
+  if (cell.empty() || cell.size() > longest_decorated_cell) return std::nullopt;
   const std::string text = with_ascii_signs(unwrapped(cell));
   const auto with_point = number_with_marks(text, '.');
   const auto with_comma = number_with_marks(text, ',');

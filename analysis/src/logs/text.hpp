@@ -5,8 +5,13 @@
 #include <string>
 #include <string_view>
 #include <unordered_set>
+#include <vector>
+
+#include <fmt/format.h>
+#include <re2/re2.h>
 
 #include "spikeguard/detail/text.hpp"
+#include "spikeguard/errors.hpp"
 
 // The characters, words and numbers of a log's text, whatever the locale.
 namespace spikeguard::logs {
@@ -25,8 +30,7 @@ inline char char_at(std::string_view text, std::size_t index) {
 }
 
 /// The first index from `at` on whose character fails the test.
-template <class Test>
-std::size_t skip_while(std::string_view text, std::size_t at, Test test) {
+std::size_t skip_while(std::string_view text, std::size_t at, auto test) {
   while (at < text.size() && test(text[at])) ++at;
   return at;
 }
@@ -46,15 +50,38 @@ inline std::string_view trimmed(std::string_view text) {
 /// A log's text as it is shown in a message.
 inline std::string shown(std::string_view text) { return '"' + excerpt(text, 120) + '"'; }
 
-/// The words of a string literal, which are separated by single spaces.
+template <class... Values>
+[[noreturn]] void fail(fmt::format_string<Values...> message, Values&&... values) {
+  throw InputError(fmt::format(message, std::forward<Values>(values)...));
+}
+
+/// Choices for the user, one on each line. Of many, only the first are shown.
+std::string listed(const auto& choices, auto text_of) {
+  constexpr std::size_t most = 30;
+  std::string text;
+  for (std::size_t count = 0; const auto& choice : choices) {
+    if (++count > most) return text + fmt::format("\n  and {} more", choices.size() - most);
+    text += "\n  " + shown(text_of(choice));
+  }
+  return text;
+}
+
+/// A regular expression over bytes, since a log need not be valid UTF-8.
+struct Regex : RE2 {
+  explicit Regex(const std::string& pattern) : RE2(pattern, Latin1) {}
+  bool is_in(std::string_view text) const {
+    return PartialMatch({text.data(), text.size()}, *this);
+  }
+};
+
+/// The pieces of a text that lie between any of these characters.
+std::vector<std::string_view> pieces_of(std::string_view text, std::string_view separators);
+
+/// The words of a string literal, which are separated by spaces.
 class WordSet {
  public:
   explicit WordSet(std::string_view words) {
-    for (std::size_t at = 0; at < words.size();) {
-      const std::size_t end = std::min(words.find(' ', at), words.size());
-      words_.insert(words.substr(at, end - at));
-      at = end + 1;
-    }
+    for (const std::string_view word : pieces_of(words, " ")) words_.insert(word);
   }
   bool operator()(std::string_view word) const { return words_.contains(word); }
 

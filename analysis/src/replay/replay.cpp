@@ -4,34 +4,14 @@
 #include <cmath>
 #include <iterator>
 #include <limits>
-#include <set>
 
-#include <fmt/format.h>
-
-#include "spikeguard/detail/text.hpp"
+#include "replay/record_follower.hpp"
 
 namespace spikeguard::analysis {
 namespace {
 
 // Events that follow each other within this many rows are one incident.
 constexpr std::size_t incident_gap = 10;
-
-void check_length(const std::string& name, const Column& column, std::size_t rows) {
-  if (column.size() == rows) return;
-  throw InputError(
-      fmt::format("'{}' has {} values for {} steps", excerpt(name), column.size(), rows));
-}
-
-void check_series(const Series& series) {
-  std::set<std::string> names;
-  for (const SignalSeries& signal : series.signals) {
-    if (!names.insert(signal.name).second) {
-      throw InputError(fmt::format("the signal '{}' is given twice", excerpt(signal.name)));
-    }
-    check_length(signal.name, signal.values, series.rows());
-    for (const Column& column : signal.ranks) check_length(signal.name, column, series.rows());
-  }
-}
 
 GuardOptions with_signals_of(const Series& series, GuardOptions options) {
   check_series(series);
@@ -58,38 +38,6 @@ std::size_t detector_memory(const GuardOptions& options) {
 }
 
 }  // namespace
-
-int Series::ranks() const {
-  std::size_t most = 1;
-  for (const SignalSeries& signal : signals) most = std::max(most, signal.ranks.size());
-  return static_cast<int>(most);
-}
-
-bool Series::restarts_at(std::size_t row) const {
-  return std::binary_search(restarts.begin(), restarts.end(), row);
-}
-
-Series series_from_columns(std::string name, const std::vector<std::int64_t>& steps,
-                           std::vector<std::pair<std::string, Column>> columns) {
-  for (const auto& [signal, values] : columns) check_length(signal, values, steps.size());
-  std::ranges::stable_sort(columns, {}, [](const auto& column) {
-    return std::pair(column.first != loss_name, column.first != grad_norm_name);
-  });
-  Series series{.name = std::move(name)};
-  for (const auto& column : columns) series.signals.push_back({.name = column.first});
-  for (std::size_t row = 0; row < steps.size(); ++row) {
-    const auto has_value = [row](const auto& column) { return column.second[row].has_value(); };
-    if (std::ranges::none_of(columns, has_value)) continue;
-    if (series.rows() > 0 && steps[row] < series.steps.back()) {
-      series.restarts.push_back(series.rows());
-    }
-    series.steps.push_back(steps[row]);
-    for (std::size_t i = 0; i < columns.size(); ++i) {
-      series.signals[i].values.push_back(columns[i].second[row]);
-    }
-  }
-  return series;
-}
 
 SignalOptions& signal_options(GuardOptions& options, const std::string& name) {
   if (name == "loss") return options.loss;
@@ -124,18 +72,51 @@ Replayer::Replayer(const Series& series, GuardOptions options, bool with_traces)
     numbers_.push_back(signal_number(options_, signal.name));
   }
   if (with_traces) result_.traces.resize(series.signals.size());
+  if (series.own) follower_ = std::make_unique<RecordFollower>(series, options_);
 }
+
+Replayer::~Replayer() = default;
 
 void Replayer::catch_up() {
   for (; next_row_ < series_->rows(); ++next_row_) {
     const std::size_t row = next_row_;
-    Verdict verdict = series_->restarts_at(row) ? judge_after_restart(row) : judge(row);
+    const bool goes_back = !lineage_.empty() && series_->restarts_at(row) &&
+                           (!follower_ || series_->steps[row] <= series_->steps[lineage_.back()]);
+    if (follower_ && !goes_back) keep_state_before(row);
+    Verdict verdict = goes_back ? judge_after_restart(row) : judge(row);
     lineage_.push_back(row);
     record(row, std::move(verdict));
+    if (const Return* back = follower_ ? follower_->take_return(row) : nullptr) {
+      go_back(back->to_batch);
+    }
   }
 }
 
+void Replayer::keep_state_before(std::size_t row) {
+  if (targets_known_ != series_->own->all_returns.size()) {
+    for (const Return& back : series_->own->all_returns) states_.try_emplace(back.to_batch);
+    targets_known_ = series_->own->all_returns.size();
+  }
+  const std::int64_t last = lineage_.empty() ? -1 : series_->steps[lineage_.back()];
+  for (auto state = states_.upper_bound(last);
+       state != states_.end() && state->first <= series_->steps[row]; ++state) {
+    state->second = job_.save();
+  }
+}
+
+// A followed run's return is known too late to keep the state, which is then learnt again.
+void Replayer::go_back(std::int64_t step) {
+  while (!lineage_.empty() && series_->steps[lineage_.back()] >= step) lineage_.pop_back();
+  if (const auto kept = states_.find(step); kept != states_.end() && !kept->second.empty()) {
+    return job_.load(kept->second);
+  }
+  // A log whose steps jump back on every other row must still take linear time.
+  const std::size_t allowance = 100'000 + 8 * next_row_ - relearnt_rows_;
+  start_job(std::min({lineage_.size(), detector_memory(options_), allowance}));
+}
+
 Verdict Replayer::judge(std::size_t row) {
+  const Circumstances circumstances = follower_ ? follower_->prepare(job_, row) : Circumstances();
   for (std::size_t i = 0; i < numbers_.size(); ++i) {
     const SignalSeries& signal = series_->signals[i];
     const std::optional<double>& value = signal.values[row];
@@ -153,23 +134,19 @@ Verdict Replayer::judge(std::size_t row) {
       job_.observe(0, numbers_[i], *value);
     }
   }
-  return job_.check();
+  return job_.check(circumstances);
 }
 
 void Replayer::start_job(std::size_t rows_to_relearn) {
   job_ = SimulatedJob(options_, ranks_);
+  if (follower_) follower_->start_again();
   job_start_ = lineage_.size() - rows_to_relearn;
   for (std::size_t at = job_start_; at < lineage_.size(); ++at) judge(lineage_[at]);
   relearnt_rows_ += rows_to_relearn;
 }
 
 Verdict Replayer::judge_after_restart(std::size_t row) {
-  const std::vector<std::int64_t>& steps = series_->steps;
-  while (!lineage_.empty() && steps[lineage_.back()] >= steps[row]) lineage_.pop_back();
-  // A log whose steps jump back on every other row must still take linear time.
-  const std::size_t allowance = 100'000 + 8 * row - relearnt_rows_;
-  start_job(std::min({lineage_.size(), detector_memory(options_), allowance}));
-
+  go_back(series_->steps[row]);
   Verdict verdict = judge(row);
   const auto is_jump = [](const Event& event) { return std::isfinite(event.value); };
   if (std::ranges::none_of(verdict.events, is_jump)) return verdict;
@@ -185,14 +162,26 @@ void Replayer::record(std::size_t row, Verdict verdict) {
     result_.traces[i].limit.push_back(reading.limit.value_or(nothing));
   }
   if (job_.recurred()) result_.recurring_rows.push_back(row);
+  std::vector<LoggedEvent> events;
+  if (verdict.action != Action::raise) verdict.reason.clear();
   for (Event& event : verdict.events) {
-    const auto since = static_cast<std::size_t>(std::clamp<std::int64_t>(
-        event.since_batch, 0, static_cast<std::int64_t>(lineage_.size() - job_start_) - 1));
-    event.since_batch = series_->steps[lineage_[job_start_ + since]];
-    event.batch = series_->steps[row];
+    if (!follower_) {
+      const auto since = static_cast<std::size_t>(std::clamp<std::int64_t>(
+          event.since_batch, 0, static_cast<std::int64_t>(lineage_.size() - job_start_) - 1));
+      event.since_batch = series_->steps[lineage_[job_start_ + since]];
+      event.batch = series_->steps[row];
+    }
+    const bool is_undecided = job_.would_experiment(event);
+    events.push_back({.event = std::move(event),
+                      .stop_reason = std::exchange(verdict.reason, {}),
+                      .is_undecided = is_undecided});
+  }
+  if (follower_) follower_->complete(row, events);
+  for (LoggedEvent& logged : events) {
+    logged.row = row;
     // The simulated ranks run nowhere.
-    event.host.clear();
-    result_.events.push_back({row, std::move(event), std::exchange(verdict.reason, {})});
+    if (!logged.is_recorded) logged.event.host.clear();
+    result_.events.push_back(std::move(logged));
     join_incident(result_.events.size() - 1);
   }
 }

@@ -1,7 +1,9 @@
 // A replay as JSON, as a table and in a sentence.
 
 #include <algorithm>
+#include <functional>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include <fmt/format.h>
@@ -28,6 +30,10 @@ bool is_first_stop(const Replay& replay, std::size_t incident, std::size_t event
   return true;
 }
 
+bool sent_the_run_back(const LoggedEvent& logged) {
+  return logged.event.action >= Action::rollback && !logged.remark.empty();
+}
+
 Table empty_event_table(const Series& series) {
   std::size_t longest_name = 0;
   for (const SignalSeries& signal : series.signals) {
@@ -40,7 +46,7 @@ Table empty_event_table(const Series& series) {
                       {"value", true, 9},
                       {"expected", true, 9},
                       {"limit", true, 9},
-                      {"action", false, 7},
+                      {"action", false, 8},
                       {series.ranks() > 1 ? "ranks" : ""}}};
 }
 
@@ -54,7 +60,8 @@ void add_event(Table& table, const Replay& replay, std::size_t incident, std::si
       {event == replay.incidents[incident].first ? std::to_string(incident + 1) : "",
        std::to_string(what.batch), what.signal, std::string(to_string(what.kind)),
        short_number(what.value), number_or_dash(what.expected), number_or_dash(what.limit),
-       std::string(to_string(what.action)), last_cell});
+       std::string(action_name(logged)), last_cell});
+  if (!logged.remark.empty()) table.rows.push_back({"", "", logged.remark});
   if (is_first_stop(replay, incident, event)) {
     table.rows.push_back({"", "", "The guard would have stopped here: " + logged.stop_reason});
   }
@@ -68,7 +75,7 @@ void add_incident(Table& table, const Replay& replay, std::size_t incident, bool
   std::size_t left_out = 0;
   for (std::size_t i = group.first; i <= group.last; ++i) {
     if (!all && i >= group.first + start_shown && i != group.worst && i != group.last &&
-        !is_first_stop(replay, incident, i)) {
+        !is_first_stop(replay, incident, i) && !sent_the_run_back(replay.events[i])) {
       ++left_out;
       continue;
     }
@@ -81,6 +88,12 @@ void add_incident(Table& table, const Replay& replay, std::size_t incident, bool
 }
 
 }  // namespace
+
+std::string_view action_name(const LoggedEvent& logged) {
+  if (logged.is_undecided) return "experiment";
+  if (logged.event.transient) return "rerun";
+  return logged.event.dropped_samples > 0 ? "drop" : to_string(logged.event.action);
+}
 
 Json event_json(const LoggedEvent& logged) {
   const Event& event = logged.event;
@@ -96,6 +109,11 @@ Json event_json(const LoggedEvent& logged) {
                {"since_step", event.since_batch},
                {"remedy", event.remedy}};
   if (!logged.stop_reason.empty()) json["stop_reason"] = logged.stop_reason;
+  if (event.cause) json["cause"] = to_string(*event.cause);
+  if (event.dropped_samples > 0) json["dropped_samples"] = event.dropped_samples;
+  if (event.transient) json["transient"] = true;
+  if (logged.is_recorded) json["recorded"] = true;
+  if (logged.is_undecided) json["undecided"] = true;
   return json;
 }
 
@@ -103,7 +121,11 @@ Json replay_json(const Series& series, const Replay& replay) {
   Json signals = Json::array();
   for (const SignalSeries& signal : series.signals) signals.push_back(signal.name);
   Json events = Json::array();
-  for (const LoggedEvent& logged : replay.events) events.push_back(event_json(logged));
+  const std::vector<std::size_t> kept = histories_of(series).kept;
+  for (const LoggedEvent& logged : replay.events) {
+    events.push_back(event_json(logged));
+    if (!std::ranges::binary_search(kept, logged.row)) events.back()["abandoned"] = true;
+  }
   Json incidents = Json::array();
   for (const Incident& incident : replay.incidents) {
     incidents.push_back(incident_json(incident, replay));
@@ -131,20 +153,32 @@ Table newest_events(const Series& series, const Replay& replay, std::size_t firs
 std::string replay_summary(const Series& series, const Replay& replay) {
   std::string text = counted(series.rows(), series.unit(), series.units());
   if (series.ranks() > 1) text += fmt::format(" on {} ranks", series.ranks());
-  if (!series.restarts.empty()) text += " with " + counted(series.restarts.size(), "restart");
+  if (series.own && !series.own->returns.empty()) {
+    text += fmt::format(
+        ", with those that it abandoned in going back {}",
+        series.own->returns.size() == 1 ? "once" : counted(series.own->returns.size(), "time"));
+  } else if (!series.restarts.empty()) {
+    text += " with " + counted(series.restarts.size(), "restart");
+  }
   if (replay.events.empty()) return text + ": no events.";
 
-  std::map<Action, std::size_t> rows_by_action;
-  Action strongest = Action::observe;
+  // Each row counts once, under its strongest action.
+  using Strength = std::tuple<bool, Action, std::string_view>;
+  std::map<Strength, std::size_t, std::greater<>> rows_by_action;
+  Strength strongest;
   for (std::size_t i = 0; i < replay.events.size(); ++i) {
-    strongest = std::max(strongest, replay.events[i].event.action);
-    if (i + 1 < replay.events.size() && replay.events[i + 1].row == replay.events[i].row) continue;
-    ++rows_by_action[std::exchange(strongest, Action::observe)];
+    const LoggedEvent& logged = replay.events[i];
+    const Action action = logged.is_undecided ? Action::observe : logged.event.action;
+    strongest = std::max(strongest, {logged.is_undecided, action, action_name(logged)});
+    if (i + 1 < replay.events.size() && replay.events[i + 1].row == logged.row) continue;
+    ++rows_by_action[std::exchange(strongest, {})];
   }
   std::vector<std::string> actions;
-  for (const auto& [action, rows] : rows_by_action) {
-    actions.insert(actions.begin(), fmt::format("{} {}", to_string(action), with_commas(rows)));
+  actions.reserve(rows_by_action.size());
+  for (const auto& [strength, rows] : rows_by_action) {
+    actions.push_back(fmt::format("{} {}", std::get<2>(strength), with_commas(rows)));
   }
+  const bool is_undecided = std::get<0>(rows_by_action.begin()->first);
   const std::size_t flagged = replay.flagged_rows();
   const std::string recurring =
       replay.recurring_rows.empty()
@@ -152,9 +186,13 @@ std::string replay_summary(const Series& series, const Replay& replay) {
           : fmt::format(" Taken for data, as high values that keep coming back: {}.",
                         counted(replay.recurring_rows.size(), series.unit(), series.units()));
   return fmt::format(
-      "{}: {} flagged ({:.1f} per 10,000) in {}. Actions: {}.{}", text, with_commas(flagged),
+      "{}: {} flagged ({:.1f} per 10,000) in {}. Actions: {}.{}{}", text, with_commas(flagged),
       1e4 * static_cast<double>(flagged) / static_cast<double>(series.rows()),
-      counted(replay.incidents.size(), "incident"), fmt::join(actions, ", "), recurring);
+      counted(replay.incidents.size(), "incident"), fmt::join(actions, ", "), recurring,
+      is_undecided
+          ? " Where the action is an experiment, a log alone cannot tell whether the guard "
+            "would have trained on, dropped samples or gone back."
+          : "");
 }
 
 }  // namespace spikeguard::analysis

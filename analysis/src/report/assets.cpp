@@ -10,7 +10,7 @@ SPIKEGUARD_ASSET(spikeguard_page_html, SPIKEGUARD_PAGE_FILE("page.html"));
 SPIKEGUARD_ASSET(spikeguard_page_style, SPIKEGUARD_PAGE_FILE("page.css"));
 SPIKEGUARD_ASSET(spikeguard_page_scripts,
                  SPIKEGUARD_PAGE_FILE("run.js") SPIKEGUARD_PAGE_FILE("charts.js")
-                     SPIKEGUARD_PAGE_FILE("page.js"));
+                     SPIKEGUARD_PAGE_FILE("trade_off.js") SPIKEGUARD_PAGE_FILE("page.js"));
 #ifdef SPIKEGUARD_PLOTLY_JS
 SPIKEGUARD_ASSET(spikeguard_page_plotly, SPIKEGUARD_FILE(SPIKEGUARD_PLOTLY_JS));
 #else

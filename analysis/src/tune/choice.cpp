@@ -15,6 +15,9 @@
 namespace spikeguard::analysis {
 namespace {
 
+// By how much another setting must lower the smallest spike to be worth a change.
+constexpr double least_gain = 0.1;
+
 // A limit that k of n steps passed is passed by about (k + 1) / n of future ones. The square root
 // allows for having picked the luckiest of many settings.
 double cautious_count(double alarms) { return alarms + 1 + std::sqrt(alarms); }
@@ -37,6 +40,12 @@ std::size_t best_setting(const SignalTuning& signal, const std::vector<bool>& wa
                       std::abs(setting.threshold - before.threshold));
   };
   const auto best = std::ranges::min_element(signal.settings, {}, cost);
+  // The best of hundreds of settings is a little ahead by luck alone.
+  const auto [other_window, excess, missed, spike, window_change, threshold_change] = cost(*best);
+  const auto present = cost(before);
+  const bool is_as_good = !window && !stay_put && std::get<1>(present) <= excess &&
+                          std::get<2>(present) <= missed && spike > (1 - least_gain) * before.spike;
+  if (is_as_good) return signal.before;
   return static_cast<std::size_t>(best - signal.settings.begin());
 }
 
@@ -56,10 +65,11 @@ std::string evidence_warning(const SignalTuning& signal) {
         "{:.0f} healthy steps to check, and it has {}.",
         signal.budget, 100 * std::ceil(1e2 / signal.budget / held_out_share), steps);
   }
-  if (allowed_alarms(signal, steps) >= 1) return text + " The choice was fitted on all steps.";
+  if (allowed_alarms(signal, steps) >= 1 && signal.chosen != signal.before)
+    return text + " The choice was fitted on all steps.";
   return text +
-         " So the present setting stays, unless it raises false alarms or misses a known fault "
-         "here.";
+         " So the present setting stays, unless the guard would act on a healthy step with it, or "
+         "miss a known fault.";
 }
 
 // The incidents that the options before tuning find in the signal's healthy rows, worst first.

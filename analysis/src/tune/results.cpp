@@ -9,6 +9,7 @@
 #include <fmt/format.h>
 
 #include "spikeguard/detail/options.hpp"
+#include "spikeguard/detail/text.hpp"
 #include "tune/search.hpp"
 
 namespace spikeguard::analysis {
@@ -143,7 +144,68 @@ std::string quiet_band(const SignalTuning& signal) {
                      all[high].threshold, counted(caught, "known fault"), quiet);
 }
 
+bool is_the_default(const Setting& setting) {
+  const DetectorOptions defaults;
+  return setting.window == defaults.window && setting.threshold == defaults.threshold;
+}
+
+// Why the choice for one signal beats what it had.
+std::string gain_of(const SignalTuning& signal) {
+  const Setting& chosen = signal.settings[signal.chosen];
+  const Setting& before = signal.settings[signal.before];
+  const auto caught = [](const Setting& setting) {
+    return std::ranges::count(setting.caught, true);
+  };
+  if (caught(chosen) > caught(before)) {
+    return fmt::format("catches {} in place of {}", counted(caught(chosen), "known fault"),
+                       caught(before));
+  }
+  const auto alarms = [](const Setting& each) { return each.fitted_alarms + each.held_out_alarms; };
+  if (alarms(chosen) < alarms(before)) {
+    return fmt::format("flags {} in place of {:.0f}",
+                       counted(std::llround(alarms(chosen)), "healthy step"), alarms(before));
+  }
+  return fmt::format("sees spikes from {:.3g} up in place of {:.3g}", chosen.spike, before.spike);
+}
+
 }  // namespace
+
+bool improves(const Tuning& tuning) {
+  return std::ranges::any_of(tuning.signals,
+                             [](const SignalTuning& each) { return each.chosen != each.before; });
+}
+
+std::string tuning_verdict(const Tuning& tuning) {
+  const bool had_defaults = std::ranges::all_of(tuning.signals, [](const SignalTuning& each) {
+    return is_the_default(each.settings[each.before]);
+  });
+  const char* before = had_defaults ? "the defaults" : "the present settings";
+  if (!improves(tuning)) return fmt::format("Nothing beats {} here, so keep them.", before);
+  std::string text = fmt::format("This beats {}.", before);
+  for (const SignalTuning& signal : tuning.signals) {
+    text +=
+        fmt::format(" For {}, {}.", printable(signal.signal),
+                    signal.chosen == signal.before ? "the setting stays" : "it " + gain_of(signal));
+  }
+  return text;
+}
+
+std::string replayed_summary(const Tuning& tuning) {
+  std::string text = fmt::format("Replayed with these options, the {} {}.",
+                                 counted(tuning.rows, "step gives", "steps give"),
+                                 counted(tuning.replayed_alarms, "false alarm"));
+  if (tuning.replayed_alarms == 0) return text;
+  const std::string count =
+      tuning.replayed_actions > 0 ? with_commas(tuning.replayed_actions) : "none";
+  if (tuning.options.recover) {
+    return fmt::format(
+        "{} The guard would experiment on {} of them, and a log alone cannot tell what "
+        "it would find.",
+        text, count);
+  }
+  return fmt::format(
+      "{} The guard would skip, clip or stop at {} of them, and train on any others.", text, count);
+}
 
 Json tuning_json(const Tuning& tuning) {
   Json signals = Json::array();
@@ -160,6 +222,8 @@ Json tuning_json(const Tuning& tuning) {
           {"ranks", tuning.ranks},
           {"rows", tuning.rows},
           {"replayed_alarms", tuning.replayed_alarms},
+          {"replayed_actions", tuning.replayed_actions},
+          {"improves", improves(tuning)},
           {"bad", std::move(bad)},
           {"warnings", tuning.warnings},
           {"signals", std::move(signals)}};

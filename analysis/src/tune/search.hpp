@@ -11,6 +11,9 @@
 
 namespace spikeguard::analysis {
 
+/// How long a run is given to settle after a fault.
+inline constexpr int recovery_rows = 20;
+
 /// The parts of some logs that are not healthy, so that a flag there is no false alarm.
 class KnownFaults {
  public:

@@ -68,13 +68,13 @@ std::vector<std::size_t> KnownFaults::rows_with(std::size_t log, BatchRange step
 }
 
 bool KnownFaults::add(const BadSteps& bad) {
-  const std::size_t recovery_rows = bad.source == BadSteps::Source::user ? 20 : 0;
+  const std::size_t after = bad.source == BadSteps::Source::user ? recovery_rows : 0;
   bool found = false;
   for (std::size_t log = 0; log < logs_.size(); ++log) {
     if (bad.log.value_or(log) != log) continue;
     std::vector<std::size_t> rows = rows_with(log, bad.steps);
     for (const std::size_t row : rows) {
-      const std::size_t end = std::min(row + 1 + recovery_rows, logs_[log].rows());
+      const std::size_t end = std::min(row + 1 + after, logs_[log].rows());
       for (std::size_t at = row; at < end; ++at) healthy_[log][at] = false;
     }
     found = found || !rows.empty();

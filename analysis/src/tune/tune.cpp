@@ -4,10 +4,12 @@
 #include <atomic>
 #include <cmath>
 #include <future>
+#include <map>
 #include <set>
 #include <thread>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "analysis/exclusions.hpp"
 #include "spikeguard/detail/options.hpp"
@@ -88,15 +90,26 @@ void presume_faults(std::span<const Series> logs, std::span<const Replay> before
                    !hard[log].contains(logged.event.batch);
           })) {
         plain.push_back({log, replayed.steps_of(incident)});
+        const auto is_trained_on = [](const LoggedEvent& logged) {
+          return logged.event.action == Action::observe && logged.event.kind == EventKind::spike;
+        };
+        if (std::ranges::all_of(events, is_trained_on))
+          plain.back().source = BadSteps::Source::ignored;
       }
     }
   }
   if (plain.size() > most_presumed) return;
+  std::map<bool, std::vector<std::string>> places;
   for (const BadSteps& bad : plain) {
     faults.add(bad);
-    tuning.warnings.push_back(
-        fmt::format("The event at {} stands far out of the log, and is taken for a real fault.",
-                    name_steps(bad, logs)));
+    places[bad.source == BadSteps::Source::ignored].push_back(name_steps(bad, logs));
+  }
+  for (const auto& [is_set_aside, names] : places) {
+    tuning.warnings.push_back(fmt::format(
+        "What happened at {} stands far out of the log, {}", fmt::join(names, " and at "),
+        is_set_aside ? "but the guard would train on it, so it is set aside."
+                     : "and is taken for a real fault. A log alone cannot tell a fault from hard "
+                       "data; in a live run, the option recover can."));
   }
 }
 
@@ -104,6 +117,7 @@ void presume_faults(std::span<const Series> logs, std::span<const Replay> before
 // it knew that: their loss is no more than a few times the highest of the others.
 Steps hard_steps(const Series& log, const GuardOptions& options) {
   GuardOptions by_default = options;
+  by_default.recover = false;
   for (const SignalSeries& signal : log.signals) {
     signal_options(by_default, signal.name).on_spike.reset();
   }
@@ -117,8 +131,10 @@ Steps hard_steps(const Series& log, const GuardOptions& options) {
     steps.insert(log.steps[row]);
     highest = std::max(highest, size_at(row));
   }
-  for (const auto& [row, event, reason] : replayed.events) {
-    if (event.kind != EventKind::drift && size_at(row) < 3 * highest) steps.insert(log.steps[row]);
+  for (const LoggedEvent& logged : replayed.events) {
+    if (logged.event.kind != EventKind::drift && size_at(logged.row) < 3 * highest) {
+      steps.insert(log.steps[logged.row]);
+    }
   }
   return steps;
 }
@@ -228,8 +244,19 @@ void try_settings(const std::vector<Trial>& trials, const TuneRequest& request, 
   run_in_parallel(jobs.size(), request.threads, run, request.progress);
 }
 
+bool costs_a_healthy_step(const std::string& signal, std::span<const Replay> replays,
+                          const KnownFaults& faults) {
+  for (std::size_t log = 0; log < replays.size(); ++log) {
+    for (const LoggedEvent& logged : replays[log].events) {
+      const bool acts = logged.event.action != Action::observe || logged.is_undecided;
+      if (acts && logged.event.signal == signal && faults.is_healthy(log, logged.row)) return true;
+    }
+  }
+  return false;
+}
+
 // A fault needs only one signal that catches it. The others do not bend to it.
-void choose_settings(Tuning& tuning) {
+void choose_settings(std::span<const Replay> before, const KnownFaults& faults, Tuning& tuning) {
   for (SignalTuning& signal : tuning.signals) choose(signal, {});
   for (SignalTuning& signal : tuning.signals) {
     std::vector<bool> wanted(tuning.bad.size());
@@ -237,33 +264,66 @@ void choose_settings(Tuning& tuning) {
       wanted[fault] = signal.settings[signal.chosen].caught[fault] || !is_caught(tuning, fault);
     }
     choose(signal, wanted);
+    // One report in a short log is no reason to make the guard blind.
+    const Setting& present = signal.settings[signal.before];
+    const Setting& chosen = signal.settings[signal.chosen];
+    const double allowed = allowed_alarms(signal, signal.fitted_steps + signal.held_out_steps);
+    const bool is_within_budget = signal.evidence == Evidence::too_short &&
+                                  present.fitted_alarms + present.held_out_alarms <= allowed &&
+                                  present.spike <= chosen.spike;
+    if (signal.budget > 0 && (allowed < 1 || is_within_budget) && tuning.ranks == 1 &&
+        std::ranges::equal(chosen.caught, present.caught, std::less_equal{}) &&
+        !costs_a_healthy_step(signal.signal, before, faults)) {
+      signal.chosen = signal.before;
+      signal.evidence = Evidence::too_short;
+    }
     DetectorOptions& options = signal_options(tuning.options, signal.signal).detector;
     options.window = signal.settings[signal.chosen].window;
     options.threshold = signal.settings[signal.chosen].threshold;
   }
 }
 
-std::size_t count_replayed_alarms(std::span<const Series> logs, const KnownFaults& faults,
-                                  const GuardOptions& options) {
-  std::size_t alarms = 0;
+void count_replayed_alarms(std::span<const Series> logs, const KnownFaults& faults,
+                           Tuning& tuning) {
   for (std::size_t log = 0; log < logs.size(); ++log) {
-    Replay replayed = replay(logs[log], options);
+    Replay replayed = replay(logs[log], tuning.options);
     std::erase_if(replayed.events,
                   [&](const LoggedEvent& logged) { return !faults.is_healthy(log, logged.row); });
-    alarms += replayed.flagged_rows();
+    tuning.replayed_alarms += replayed.flagged_rows();
+    std::erase_if(replayed.events, [](const LoggedEvent& logged) {
+      return logged.event.action == Action::observe && !logged.is_undecided;
+    });
+    tuning.replayed_actions += replayed.flagged_rows();
   }
-  return alarms;
 }
 
 }  // namespace
 
 void add_excluded_as_bad(const Exclusions& exclusions, std::size_t log, TuneRequest& request) {
   GuardOptions options = request.options;
+  // A level that is still there after a rollback comes from the data.
+  BatchSet new_data;
+  for (const RollbackLine* line : exclusions.rollbacks()) {
+    const std::int64_t next = line->rollback.excluded.last + 1;
+    if (line->event.kind != EventKind::level_shift || exclusions.skip_at(next) == nullptr) continue;
+    const BatchRange settling{next, exclusions.trained_from(next) + recovery_rows};
+    new_data.insert(settling);
+    request.bad.push_back({log, settling, BadSteps::Source::ignored});
+  }
   for (std::size_t i = 0; i < exclusions.lines().size(); ++i) {
     if (exclusions.is_superseded(i)) continue;
     const ExclusionLine& line = exclusions.lines()[i];
+    if (const auto* finding = std::get_if<RecoveryLine>(&line)) {
+      if (finding->kind == RecoveryLine::Kind::finding && finding->cause == Cause::data) {
+        request.bad.push_back({log, {finding->batch, finding->batch}, BadSteps::Source::ignored});
+      }
+      continue;
+    }
+    if (std::holds_alternative<IncludeLine>(line)) {
+      request.bad.push_back({log, range_of(line), BadSteps::Source::ignored});
+    }
     const Event* event = std::holds_alternative<SkipLine>(line) ? event_of(line) : nullptr;
-    if (event == nullptr) {
+    if (event == nullptr || new_data.range_around(event->batch)) {
       for (const BatchRange range : exclusions.ranges_of(i)) {
         request.bad.push_back({log, range, BadSteps::Source::ignored});
       }
@@ -294,8 +354,8 @@ Tuning tune(std::span<const Series> logs, const TuneRequest& request) {
 
   const std::vector<Trial> trials = prepare_trials(logs, faults, tuning);
   try_settings(trials, request, tuning);
-  choose_settings(tuning);
-  tuning.replayed_alarms = count_replayed_alarms(logs, faults, tuning.options);
+  choose_settings(before, faults, tuning);
+  count_replayed_alarms(logs, faults, tuning);
   warn_of_weak_choices(tuning, logs, faults, trials, before);
   return tuning;
 }

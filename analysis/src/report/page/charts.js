@@ -1,11 +1,15 @@
 // Turns a view of the run into Plotly's traces and layouts.
 
-const COLORS = { value: "#1b6ca8", expected: "#52606d", limit: "#d55e00", excluded: "#7b61b8" };
+const COLORS = {
+  value: "#1b6ca8", expected: "#52606d", limit: "#d55e00", excluded: "#7b61b8",
+  abandoned: "#c2255c", validation: "#0b7a53",
+};
 const MARKERS = {
   spike: { symbol: "circle", color: "#d1242f" },
   non_finite: { symbol: "x", color: "#1f2933" },
   drift: { symbol: "triangle-up", color: "#e69f00" },
   level_shift: { symbol: "diamond", color: "#009e73" },
+  dropped_samples: { symbol: "triangle-down", color: "#7b61b8" },
 };
 const PLOT_CONFIG = { responsive: true, displayModeBar: false, showTips: false, doubleClick: false };
 const BASE_LAYOUT = {
@@ -32,37 +36,19 @@ function hoverText(title, numbers, ...notes) {
   return [title, ...lines, ...notes].filter(Boolean).map(plainText).join("<br>");
 }
 
-// One signal in one view. `view` has the axis `range`, and the switches `log` and `fitOrdinary`.
-class SignalFigure {
-  constructor(run, signal, view) {
-    Object.assign(this, { run, signal, view });
-    this.rows = run.rowsIn(view.range);
+// One chart in one view. `view` has the axis `range`, and the switches `log` and `fitOrdinary`.
+// A subclass passes the values that must be in sight to `include`, and gives `ownTraces`.
+class Figure {
+  constructor(run, view) {
+    Object.assign(this, { run, view, low: Infinity, high: -Infinity });
     this.drawable = view.log ? (value) => value > 0 && value < Infinity : Number.isFinite;
-    this.marks = markedEvents(signal.events, this.rows);
-    this.limitRows = extremeRows(signal.limit, this.rows, this.drawable);
-    [this.low, this.high] = this.valueRange();
+    this.abandoned = run.abandonedIn(view.range);
   }
 
-  valueRange() {
-    const { signal, view } = this;
-    let low = Infinity;
-    let high = -Infinity;
-    const take = (value) => {
-      if (!this.drawable(value)) return;
-      low = Math.min(low, value);
-      high = Math.max(high, value);
-    };
-    for (let row = this.rows[0]; row < this.rows[1]; row++) {
-      if (view.fitOrdinary && signal.flagged[row]) continue;
-      take(signal.value[row]);
-      take(signal.lowest_rank?.[row]);
-      take(signal.highest_rank?.[row]);
-    }
-    if (!view.fitOrdinary) this.marks.forEach(({ event }) => take(event.value));
-    // A detector's first limits are far out, and would flatten all else.
-    const limits = Float64Array.from(this.limitRows, (row) => signal.limit[row]).sort();
-    for (const share of [0.2, 0.8]) take(limits[Math.floor(share * limits.length)]);
-    return low <= high ? [low, high] : [1, 1];
+  include(value) {
+    if (!this.drawable(value)) return;
+    this.low = Math.min(this.low, value);
+    this.high = Math.max(this.high, value);
   }
 
   valueAxis() {
@@ -76,63 +62,54 @@ class SignalFigure {
     const { run, view } = this;
     const axis = { ...GRID, range: [...view.range], title: { text: run.unit, standoff: 4 } };
     if (!run.byRow) return { ...axis, exponentformat: "none", separatethousands: true };
-    const [from, to] = this.rows;
+    const [from, to] = run.kept.rowsIn(view.range);
     const stride = Math.ceil((to - from) / 10);
     const tickvals = [];
     for (let row = from; row < to; row += stride) tickvals.push(row);
-    return { ...axis, tickvals, ticktext: tickvals.map((row) => String(run.steps[row])) };
+    return { ...axis, tickvals, ticktext: tickvals.map((row) => String(run.kept.steps[row])) };
   }
 
-  place(row) {
-    return `${this.run.unit} ${this.run.steps[row]}`;
+  place(track, row) {
+    return `${this.run.unit} ${track.steps[row]}${track.isAbandoned ? ", abandoned" : ""}`;
   }
 
-  line(name, column, style, rows = extremeRows(column, this.rows, this.drawable)) {
-    const x = rows.map((row) => this.run.x[row]);
-    const y = rows.map((row) => column[row]);
-    return { name, x, y, mode: "lines", hoverinfo: "skip", ...style };
+  // One trace through a column of each of some tracks, with a gap between them.
+  line(name, tracks, columnOf, style, textAt) {
+    const trace = { name, x: [], y: [], text: [], mode: "lines", hoverinfo: textAt ? "text" : "skip" };
+    for (const track of tracks) {
+      const { range } = this.view;
+      const column = columnOf(track);
+      const rows = extremeRows(column, track.rowsIn(range), this.drawable, track.bucketsIn(range));
+      if (trace.x.length > 0) for (const list of [trace.x, trace.y, trace.text]) list.push(null);
+      for (const row of rows) {
+        trace.x.push(track.x[row]);
+        trace.y.push(column[row]);
+        trace.text.push(textAt?.(track, row));
+      }
+    }
+    return { ...trace, ...style };
   }
 
-  eventText({ event: { row, kind, action, value, expected, limit, ranks }, count }) {
-    return hoverText(`${this.place(row)}: ${kind}`, { value, expected, limit }, ranks,
-      `action: ${action}`, count > 1 && `and ${count - 1} more here`);
-  }
-
-  valueTrace() {
-    const { value, expected, limit } = this.signal;
-    const rows = extremeRows(value, this.rows, this.drawable);
-    // A marker and the line under it must say the same, since the mouse may land on either.
-    const marked = new Map(this.marks.map((mark) => [mark.event.row, this.eventText(mark)]));
-    const text = rows.map((row) => marked.get(row) ??
-      hoverText(this.place(row), { value: value[row], expected: expected[row], limit: limit[row] }));
-    const mode = rows.length < 60 ? "lines+markers" : "lines";
-    const look = { line: { color: COLORS.value, width: 1.4 }, marker: { size: 4 } };
-    return this.line("value", value, { ...look, mode, text, hoverinfo: "text" }, rows);
-  }
-
-  rankTraces() {
-    if (!this.signal.lowest_rank) return [];
-    const band = { line: { width: 0 }, legendgroup: "ranks", fillcolor: "rgba(27, 108, 168, 0.2)" };
-    return [
-      this.line("lowest rank", this.signal.lowest_rank, { ...band, showlegend: false }),
-      this.line("range of ranks", this.signal.highest_rank, { ...band, fill: "tonexty" }),
-    ];
-  }
-
-  // A value that has no place on the axis is marked at its edge.
-  eventTrace(kind) {
-    const marks = this.marks.filter(({ event }) => event.kind === kind);
-    const height = (value) =>
-      Number.isNaN(value) ? this.high : Math.min(Math.max(value, this.low), this.high);
+  // Markers for values that few rows have.
+  dots(name, tracks, pairsOf, marker) {
+    const [left, right] = this.view.range;
+    const inView = tracks.flatMap((track) => pairsOf(track)
+      .filter(([row, value]) => track.x[row] >= left && track.x[row] <= right && this.drawable(value))
+      .map(([row, value]) => ({ track, row, value })));
+    const rows = extremeRows(inView.map(({ value }) => value), [0, inView.length], this.drawable);
+    const dots = rows.map((row) => inView[row]);
     return {
-      name: kind.replace("_", " "),
-      x: marks.map(({ event }) => this.run.x[event.row]),
-      y: marks.map(({ event }) => height(event.value)),
-      text: marks.map((mark) => this.eventText(mark)),
-      mode: "markers",
-      marker: { ...MARKERS[kind], size: 9, line: { color: "#fff", width: 1 } },
-      hoverinfo: "text",
+      name, marker, mode: "markers", hoverinfo: "text",
+      x: dots.map(({ track, row }) => track.x[row]),
+      y: dots.map(({ value }) => value),
+      text: dots.map(({ track, row, value }) => hoverText(this.place(track, row), { [name]: value })),
     };
+  }
+
+  // The traces, which all count toward the axis.
+  inSight(...traces) {
+    for (const { y } of traces) for (const value of y) if (value !== null) this.include(value);
+    return traces;
   }
 
   // These lie on a second axis, from 0 at the bottom to 1 at the top.
@@ -169,17 +146,17 @@ class SignalFigure {
   }
 
   traces() {
-    const { expected, limit } = this.signal;
-    return [
-      ...this.rankTraces(),
-      this.valueTrace(),
-      this.line("expected", expected, { line: { color: COLORS.expected, width: 1 }, opacity: 0.8 }),
-      this.line("limit", limit, { line: { color: COLORS.limit, width: 1 } }, this.limitRows),
-      ...Object.keys(MARKERS).map((kind) => this.eventTrace(kind)),
-      ...this.backdropTraces(),
-    ].filter((trace) => trace.x.length > 0);
+    const own = this.ownTraces();
+    if (this.low > this.high) this.low = this.high = 1;
+    return [...own, ...this.markers(), ...this.backdropTraces()].filter(({ x }) => x.length > 0);
   }
 
+  // These are placed once the axis is known.
+  markers() {
+    return [];
+  }
+
+  // After `traces`.
   layout() {
     return {
       ...BASE_LAYOUT,
@@ -196,45 +173,140 @@ class SignalFigure {
   }
 }
 
-// False alarms against the smallest spike detected, with a line for each window.
-function drawTradeOff(chart, tuning) {
-  const steps = tuning.fitted_steps + tuning.held_out_steps;
-  const rate = (setting) => (1e4 * (setting.fitted_alarms + setting.held_out_alarms)) / steps;
-  const trace = (name, settings, style) => ({
-    name,
-    x: settings.map(({ spike }) => decodeNumber(spike)),
-    y: settings.map(rate),
-    text: settings.map((setting) =>
-      hoverText(`window ${setting.window}, threshold ${setting.threshold}`, {
-        "smallest spike": decodeNumber(setting.spike), "false alarms per 10,000": rate(setting),
-      })),
-    hoverinfo: "text",
-    ...style,
-  });
-  const windows = [...new Set(tuning.settings.map((setting) => setting.window))];
-  const traces = windows.map((size, i) => {
-    const color = `hsl(207, 65%, ${78 - (55 * (i + 1)) / windows.length}%)`;
-    const settings = tuning.settings.filter((setting) => setting.window === size);
-    return trace(`window ${size}`, settings, { mode: "lines", line: { color, width: 1.3 } });
-  });
-  const point = (symbol, color) => ({ mode: "markers", marker: { symbol, color, size: 12 } });
-  traces.push(trace("before", [tuning.before], point("circle-open", "#1f2933")));
-  traces.push(trace("chosen", [tuning.chosen], point("star", MARKERS.spike.color)));
-  // Far above the budget, the curves hold nothing to choose from.
-  const marked = Math.max(rate(tuning.before), rate(tuning.chosen));
-  const top = Math.max(6 * tuning.budget, 5e4 / steps, 1.3 * marked);
-  const spikes = [tuning.before, tuning.chosen].map(({ spike }) => decodeNumber(spike));
-  const range = [0, 1.8 * Math.max(...spikes)];
-  const budget = {
-    type: "line", name: "budget", showlegend: true,
-    xref: "paper", x0: 0, x1: 1, y0: tuning.budget, y1: tuning.budget,
-    line: { color: COLORS.limit, width: 1, dash: "dash" },
-  };
-  return Plotly.newPlot(chart, traces, {
-    ...BASE_LAYOUT,
-    margin: { l: 64, r: 8, t: 10, b: 44 },
-    xaxis: { ...GRID, range, title: { text: "smallest spike detected" } },
-    yaxis: { ...GRID, range: [-0.04 * top, top], title: { text: "false alarms per 10,000" } },
-    shapes: [budget],
-  }, { ...PLOT_CONFIG, doubleClick: "reset" });
+class SignalFigure extends Figure {
+  constructor(run, view, index) {
+    super(run, view);
+    this.index = index;
+    this.marks = [run.kept, ...this.abandoned].flatMap((track) =>
+      markedEvents(track.signals[index].events, track.rowsIn(view.range), track.bucketsIn(view.range))
+        .map((mark) => ({ ...mark, track })));
+  }
+
+  column(name) {
+    return (track) => track.signals[this.index][name];
+  }
+
+  includeValues(limits) {
+    const { run, view } = this;
+    const signal = run.kept.signals[this.index];
+    const [from, to] = run.kept.rowsIn(view.range);
+    for (let row = from; row < to; row++) {
+      if (view.fitOrdinary && signal.flagged[row]) continue;
+      this.include(signal.value[row]);
+      this.include(signal.lowest_rank?.[row]);
+      this.include(signal.highest_rank?.[row]);
+    }
+    // The loss of a dropped sample is no value of the batch.
+    const marks = view.fitOrdinary ? [] : this.marks.filter(({ event }) => event.action !== "drop");
+    for (const { event } of marks) this.include(event.value);
+    // A detector's first limits are far out, and would flatten all else.
+    const sorted = Float64Array.from(limits).sort();
+    for (const share of [0.2, 0.8]) this.include(sorted[Math.floor(share * sorted.length)]);
+  }
+
+  eventText({ track, event: { row, kind, action, value, expected, limit, ranks, remark }, count }) {
+    return hoverText(`${this.place(track, row)}: ${kind}`, { value, expected, limit }, ranks,
+      `action: ${action}`, remark, count > 1 && `and ${count - 1} more here`);
+  }
+
+  valueLine(name, tracks, color) {
+    // A marker and the line under it must say the same, since the mouse may land on either.
+    const marked = new Map(tracks.map((track) => [track, new Map()]));
+    for (const mark of this.marks) marked.get(mark.track)?.set(mark.event.row, mark);
+    const textAt = (track, row) => {
+      const { value, expected, limit } = track.signals[this.index];
+      const mark = marked.get(track).get(row);
+      return mark ? this.eventText(mark) : hoverText(this.place(track, row),
+        { value: value[row], expected: expected[row], limit: limit[row] });
+    };
+    const look = { line: { color, width: 1.4 }, marker: { size: 4 } };
+    const trace = this.line(name, tracks, this.column("value"), look, textAt);
+    return { ...trace, mode: trace.x.length < 60 ? "lines+markers" : "lines" };
+  }
+
+  rankTraces() {
+    const kept = [this.run.kept];
+    if (!this.column("lowest_rank")(this.run.kept)) return [];
+    const band = { line: { width: 0 }, legendgroup: "ranks", fillcolor: "rgba(27, 108, 168, 0.2)" };
+    return [
+      this.line("lowest rank", kept, this.column("lowest_rank"), { ...band, showlegend: false }),
+      this.line("range of ranks", kept, this.column("highest_rank"), { ...band, fill: "tonexty" }),
+    ];
+  }
+
+  ownTraces() {
+    const kept = [this.run.kept];
+    const thin = (color) => ({ line: { color, width: 1 } });
+    const limit = this.line("limit", kept, this.column("limit"), thin(COLORS.limit));
+    const abandoned = this.valueLine("abandoned", this.abandoned, COLORS.abandoned);
+    const validation = this.dots("validation", this.run.names[this.index] === "loss" ? kept : [],
+      (track) => track.validation, { symbol: "square", size: 6, color: COLORS.validation });
+    this.includeValues(limit.y);
+    this.inSight(validation, ...(this.view.fitOrdinary ? [] : [abandoned]));
+    return [
+      ...this.rankTraces(),
+      abandoned,
+      this.valueLine("value", kept, COLORS.value),
+      this.line("expected", kept, this.column("expected"), { ...thin(COLORS.expected), opacity: 0.8 }),
+      limit,
+      validation,
+    ];
+  }
+
+  // A value that has no place on the axis is marked at its edge.
+  markers() {
+    const height = (value) =>
+      Number.isNaN(value) ? this.high : Math.min(Math.max(value, this.low), this.high);
+    const nameOf = ({ event }) => (event.action === "drop" ? "dropped_samples" : event.kind);
+    return Object.entries(MARKERS).map(([name, marker]) => {
+      const marks = this.marks.filter((mark) => nameOf(mark) === name);
+      return {
+        name: name.replace("_", " "),
+        x: marks.map(({ track, event }) => track.x[event.row]),
+        y: marks.map(({ event }) => height(event.value)),
+        text: marks.map((mark) => this.eventText(mark)),
+        mode: "markers",
+        marker: { ...marker, size: 9, line: { color: "#fff", width: 1 } },
+        hoverinfo: "text",
+      };
+    });
+  }
+}
+
+// What the schedule asked for, the guard's cap, and the rate that was applied.
+class RateFigure extends Figure {
+  // A cap is often a small fraction of the schedule's peak, but a log axis has no place for 0. A
+  // schedule may begin and end there.
+  constructor(run, view) {
+    super(run, { ...view, log: !run.kept.rates.applied.subarray(1, -1).includes(0) });
+  }
+
+  ownTraces() {
+    const kept = [this.run.kept];
+    const column = (name) => (track) => track.rates[name];
+    const textAt = (track, row) => {
+      const { applied, scheduled, cap } = track.rates;
+      return hoverText(this.place(track, row),
+        { applied: applied[row], schedule: scheduled[row], cap: cap[row] });
+    };
+    const line = (name, tracks, key, style) => this.line(name, tracks, column(key), { line: style }, textAt);
+    return this.inSight(
+      line("schedule", kept, "scheduled", { color: COLORS.expected, width: 1, dash: "dash" }),
+      line("abandoned", this.abandoned, "applied", { color: COLORS.abandoned, width: 1.4 }),
+      line("cap", kept, "cap", { color: "rgba(213, 94, 0, 0.4)", width: 5, shape: "hv" }),
+      line("applied", kept, "applied", { color: COLORS.value, width: 1.4 }));
+  }
+}
+
+// The same data under two sets of weights, wherever an experiment has compared them.
+class ProbeFigure extends Figure {
+  ownTraces() {
+    const { kept } = this.run;
+    const present = (track) => track.probe;
+    return this.inSight(
+      this.dots("older weights", [kept, ...this.abandoned], (track) => track.olderProbe,
+        { symbol: "circle-open", size: 8, color: COLORS.expected }),
+      this.dots("present weights", [kept], present, { size: 7, color: COLORS.value }),
+      this.dots("abandoned weights", this.abandoned, present, { size: 7, color: COLORS.abandoned }));
+  }
 }

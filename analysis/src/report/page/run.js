@@ -31,47 +31,34 @@ function bisect(from, to, reached) {
   return from;
 }
 
+function decodeColumns(columns) {
+  return Object.fromEntries(Object.entries(columns).map(([name, each]) => [name, decodeColumn(each)]));
+}
+
 function decodeSignal(signal) {
-  const columns = {};
-  for (const [name, column] of Object.entries(signal.columns)) columns[name] = decodeColumn(column);
-  const events = signal.events.map(([row, kind, action, value, expected, limit, ranks]) => ({
-    row, kind, action, ranks,
+  const columns = decodeColumns(signal.columns);
+  const events = signal.events.map(([row, kind, action, value, expected, limit, ranks, remark]) => ({
+    row, kind, action, ranks, remark,
     value: decodeNumber(value), expected: decodeNumber(expected), limit: decodeNumber(limit),
   }));
   const flagged = new Uint8Array(columns.value.length);
   for (const event of events) flagged[event.row] = 1;
-  return { name: signal.name, ...columns, events, flagged };
+  return { ...columns, events, flagged };
 }
 
-class Run {
-  constructor(data) {
-    this.unit = data.unit;
+// Rows that follow each other: the history that the run kept, or a stretch that it abandoned.
+class Track {
+  constructor(data, { byRow = false, isAbandoned = false }) {
+    this.isAbandoned = isAbandoned;
     this.steps = decodeColumn(data.steps);
     this.rows = this.steps.length;
-    this.restarts = data.restarts;
-    // Steps that come twice cannot be an axis, so a run with restarts is laid out by row.
-    this.byRow = this.restarts.length > 0;
-    this.x = this.byRow ? Float64Array.from(this.steps.keys()) : this.steps;
+    this.x = byRow ? Float64Array.from(this.steps.keys()) : this.steps;
     this.signals = data.signals.map(decodeSignal);
-    this.excluded = (data.exclusions?.ranges ?? []).flatMap((range) => this.spansOf(range));
-  }
-
-  // Where on the axis a range of steps lies: once for each time that the run passed it.
-  spansOf({ first, last, text }) {
-    if (!this.byRow) return [{ from: first - 0.5, to: last + 0.5, text }];
-    const starts = [0, ...this.restarts];
-    return starts.flatMap((start, i) => {
-      const end = starts[i + 1] ?? this.rows;
-      const from = bisect(start, end, (row) => this.steps[row] >= first);
-      const to = bisect(from, end, (row) => this.steps[row] > last);
-      return from < to ? [{ from: from - 0.5, to: to - 0.5, text }] : [];
-    });
-  }
-
-  wholeRange() {
-    const [first, last] = [this.x[0], this.x[this.rows - 1]];
-    const margin = Math.max(0.01 * (last - first), 1);
-    return [first - margin, last + margin];
+    this.rates = data.rates && decodeColumns(data.rates);
+    // Each is a list of [row, value].
+    this.validation = data.validation ?? [];
+    this.probe = data.probe ?? [];
+    this.olderProbe = data.older_probe ?? [];
   }
 
   // The rows in a range of the axis, and one more on each side for the line to run to.
@@ -80,11 +67,77 @@ class Run {
     const to = bisect(from, this.rows, (row) => this.x[row] > right);
     return [Math.max(from - 1, 0), Math.min(to + 1, this.rows)];
   }
+
+  // Its share of a view's buckets.
+  bucketsIn([left, right]) {
+    const width = Math.min(this.x.at(-1), right) - Math.max(this.x[0], left);
+    return this.isAbandoned ? Math.ceil((BUCKETS * (width + 1)) / (right - left)) : BUCKETS;
+  }
+}
+
+class Run {
+  constructor(data) {
+    this.unit = data.unit;
+    this.names = data.signals;
+    this.restarts = data.restarts;
+    // Steps that come twice cannot be an axis, so a log with restarts is laid out by row.
+    this.byRow = this.restarts.length > 0;
+    this.kept = new Track(data.kept, { byRow: this.byRow });
+    this.abandoned = data.abandoned.map((track) => new Track(track, { isAbandoned: true }));
+    this.tracks = [this.kept, ...this.abandoned].filter((track) => track.rows > 0);
+    this.excluded = (data.exclusions?.ranges ?? []).flatMap((range) => this.spansOf(range));
+  }
+
+  abandonedIn([left, right]) {
+    return this.abandoned.filter(({ x }) => x[0] <= right && x.at(-1) >= left);
+  }
+
+  // Where on the axis a range of steps lies: once for each time that the run passed it.
+  spansOf({ first, last, text }) {
+    if (!this.byRow) return [{ from: first - 0.5, to: last + 0.5, text }];
+    const { steps, rows } = this.kept;
+    const starts = [0, ...this.restarts];
+    return starts.flatMap((start, i) => {
+      const end = starts[i + 1] ?? rows;
+      const from = bisect(start, end, (row) => steps[row] >= first);
+      const to = bisect(from, end, (row) => steps[row] > last);
+      return from < to ? [{ from: from - 0.5, to: to - 0.5, text }] : [];
+    });
+  }
+
+  ends() {
+    const first = this.tracks.reduce((least, { x }) => Math.min(least, x[0]), Infinity);
+    return [first, this.tracks.reduce((most, { x }) => Math.max(most, x.at(-1)), first)];
+  }
+
+  // Whether an abandoned stretch would flatten the first signal's kept values on a linear axis.
+  wantsLogScale() {
+    const highest = (track) => track.signals[0].value.reduce((a, b) => (b > a && b < Infinity ? b : a), 0);
+    if (this.names.length === 0 || this.kept.signals[0].value.some((value) => value <= 0)) return false;
+    const kept = highest(this.kept);
+    return this.abandoned.some((track) => highest(track) > 10 * kept);
+  }
+
+  wholeRange() {
+    const [first, last] = this.ends();
+    const margin = Math.max(0.01 * (last - first), 1);
+    return [first - margin, last + margin];
+  }
+
+  // A stretch of the axis, with some rows on each side.
+  rangeAround(first, last) {
+    const { x, rows } = this.kept;
+    const [start, end] = this.ends();
+    const from = bisect(0, rows, (row) => x[row] >= first);
+    const to = bisect(from, rows, (row) => x[row] >= last);
+    const margin = Math.max(30, to - from);
+    return [Math.min(x[from - margin] ?? start, first) - 1, Math.max(x[to + margin] ?? end, last) + 1];
+  }
 }
 
 // The rows to draw for a column. Each bucket keeps both extremes, so no spike is dropped.
-function extremeRows(column, [from, to], drawable) {
-  const size = Math.ceil((to - from) / BUCKETS);
+function extremeRows(column, [from, to], drawable, buckets = BUCKETS) {
+  const size = Math.ceil((to - from) / buckets);
   const rows = [];
   for (let start = from; start < to; start += size) {
     let low = -1;
@@ -102,14 +155,14 @@ function extremeRows(column, [from, to], drawable) {
 }
 
 // The events to mark: of each kind, the one in each bucket that is furthest from what was expected.
-function markedEvents(events, [from, to]) {
-  const size = Math.ceil((to - from) / BUCKETS);
+function markedEvents(events, [from, to], buckets = BUCKETS) {
+  const size = Math.ceil((to - from) / buckets);
   const distance = (event) => Math.abs(event.value - event.expected);
   const marks = new Map();
   const first = bisect(0, events.length, (i) => events[i].row >= from);
   for (let i = first; i < events.length && events[i].row < to; i++) {
     const event = events[i];
-    const key = event.kind + Math.floor((event.row - from) / size);
+    const key = event.kind + (event.action === "drop") + Math.floor((event.row - from) / size);
     const mark = marks.get(key) ?? { event, count: 0 };
     if (distance(event) > distance(mark.event)) mark.event = event;
     mark.count++;
