@@ -4,6 +4,12 @@ if(SPIKEGUARD_HAS_TORCH)
   target_link_libraries(find_nan PRIVATE spikeguard::torch)
 endif()
 
+if(SPIKEGUARD_HAS_MPI)
+  add_executable(own_adapter own_adapter.cpp)
+  spikeguard_glue_target(own_adapter)
+  target_link_libraries(own_adapter PRIVATE spikeguard_detail spikeguard::mpi)
+endif()
+
 if(NOT SPIKEGUARD_HAS_TORCH OR NOT SPIKEGUARD_HAS_MPI)
   return()
 endif()
@@ -13,6 +19,10 @@ spikeguard_glue_target(own_loop)
 # GCC is mistaken about LibTorch's data loader.
 target_compile_options(own_loop PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 target_link_libraries(own_loop PRIVATE spikeguard::torch spikeguard::mpi)
+
+add_executable(recover recover.cpp)
+spikeguard_glue_target(recover)
+target_link_libraries(recover PRIVATE spikeguard::torch spikeguard::mpi)
 
 if(NOT SPIKEGUARD_CLI)
   return()

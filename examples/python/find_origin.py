@@ -26,3 +26,14 @@ with spikeguard.Monitor(model) as monitor:
     model(batch).sum().backward()
 for name, value in monitor.report().items():
     print(f"{name:16} {value:.3g}")
+
+
+def forward_and_backward() -> Tensor:
+    loss: Tensor = model(batch).sum()
+    loss.backward()
+    return loss
+
+
+model.zero_grad()
+guard = spikeguard.Guard(model, torch.optim.SGD(model.parameters(), lr=0.1))
+guard.step(forward_and_backward)

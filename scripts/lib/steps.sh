@@ -59,8 +59,14 @@ install_packages() {
   ${as_root[0]:+sudo }apt-get update && ${as_root[0]:+sudo }apt-get install ${missing[*]}"
 }
 
-create_conda_environment() {
+fail_on_route() { fail "SPIKEGUARD_ROUTE is '$SPIKEGUARD_ROUTE', but must be conda or system"; }
+
+require_conda() {
   [ -n "$conda_tool" ] || fail "found no micromamba, mamba or conda. To do without, set SPIKEGUARD_ROUTE=system."
+}
+
+create_conda_environment() {
+  require_conda
   local verb=update
   if [ ! -f "$prefix/conda-meta/history" ]; then
     verb=create
@@ -91,7 +97,7 @@ install_environment() {
   case $SPIKEGUARD_ROUTE in
     conda) lists=("$root/environment.yml") ;;
     system) lists=("$root"/scripts/lib/{debian-packages,requirements}.txt) ;;
-    *) fail "SPIKEGUARD_ROUTE is '$SPIKEGUARD_ROUTE', but must be conda or system" ;;
+    *) fail_on_route ;;
   esac
   locked "$root/.env" once "$prefix/.installed" "$(cat "${lists[@]}")" \
     "create_${SPIKEGUARD_ROUTE}_environment"
@@ -126,6 +132,31 @@ install_torchtitan() {
   create_venv "$root/.env/stacks" grain==0.2.18 renderers==0.1.12 tensorboard
   create_venv "$root/.env/stacks" --no-deps torchtitan==0.4.0 spmd_types==0.3.1 \
     torch_remat==0.2.2 attn-gym==0.0.17
+}
+
+# The manual has an environment of its own, so that building it needs no compiler and no PyTorch.
+docs_tools=$root/.env/docs-$SPIKEGUARD_ROUTE
+
+# create_docs_environment CONDA_PACKAGE...
+create_docs_environment() {
+  case $SPIKEGUARD_ROUTE in
+    conda)
+      require_conda
+      say "Installing $* into $docs_tools"
+      rm -rf "$docs_tools"
+      or_advise "$conda_tool" create --yes --quiet --prefix "$docs_tools" \
+        --override-channels --channel conda-forge "$@" >&2
+      ;;
+    system) install_packages doxygen python3-venv ;;
+    *) fail_on_route ;;
+  esac
+  PIP_ROOT_USER_ACTION=ignore create_venv "$docs_tools" --requirement "$root/scripts/lib/docs.txt"
+}
+
+install_docs_tools() {
+  local wanted=(python=3.13 pip doxygen=1)
+  locked "$root/.env" once "$docs_tools/.installed" \
+    "${wanted[*]} $(cat "$root/scripts/lib/docs.txt")" create_docs_environment "${wanted[@]}"
 }
 
 install_lint_tools() {

@@ -2,12 +2,15 @@
 
 import re
 import runpy
+import shutil
 import sys
 
 import pytest
 from jobs import HERE, TIME_LIMIT, torchrun
 from toy import excluded_in
 from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
+
+import spikeguard
 
 EXAMPLES = HERE.parents[1] / "examples/python"
 
@@ -35,10 +38,31 @@ def test_lightning_trainer(run_example, tmp_path):
     assert excluded_in(tmp_path / "run") == [4000 // 64]
 
 
-def test_find_origin(run_example):
+def test_recover_saves_a_run_that_fails_without_it(run_example, tmp_path):
+    def held_out_loss(*flags):
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+        return float(run_example("recover.py", *flags).removeprefix("held-out loss "))
+
+    unguarded = held_out_loss("--no-guard")
+    assert held_out_loss("--watch") == unguarded
+    assert held_out_loss() < min(0.06, unguarded / 3)
+    record = spikeguard.read_exclusions(tmp_path / "run")
+    assert list(record.samples) == [2000, 15000]
+    assert any(line["type"] == "return" and line.get("cap") for line in record.lines)
+
+
+def test_own_store_resumes_to_the_same_weights(run_example, tmp_path):
+    first = run_example("own_store.py").splitlines()
+    # As if it had been killed before its end.
+    (tmp_path / "run/store/rank0/200.pt").unlink()
+    assert run_example("own_store.py").splitlines() == ["starting at step 150", first[1]]
+
+
+def test_find_origin(run_example, caplog):
     output = run_example("find_origin.py")
     assert output.startswith("NaN from SqrtBackward0 in module 1 ")
     assert re.search(r"grad/0.weight +nan", output)
+    assert "it began as NaN from SqrtBackward0" in caplog.text
 
 
 def test_fine_tune_with_a_tiny_random_model(run_example, tmp_path):
