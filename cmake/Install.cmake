@@ -34,6 +34,6 @@ endif()
 
 configure_file(cmake/spikeguard-config.cmake.in package/spikeguard-config.cmake @ONLY)
 write_basic_package_version_file(package/spikeguard-config-version.cmake
-  COMPATIBILITY SameMinorVersion)
+  COMPATIBILITY AnyNewerVersion)
 install(DIRECTORY ${PROJECT_BINARY_DIR}/package/ DESTINATION ${package_folder})
 install(FILES LICENSE TYPE DOC)

@@ -10,3 +10,6 @@ FetchContent_MakeAvailable(spikeguard)
 
 add_executable(train ../own_loop.cpp)
 target_link_libraries(train PRIVATE spikeguard::mpi spikeguard::torch)
+
+add_executable(recover ../recover.cpp)
+target_link_libraries(recover PRIVATE spikeguard::mpi spikeguard::torch)

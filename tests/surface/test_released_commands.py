@@ -67,6 +67,7 @@ def write_inputs(folder):
     for name, text in files.items():
         (folder / name).write_text(text)
     shutil.copytree(FIXTURES / "train", folder / "run")
+    shutil.copytree(FIXTURES.parent / "v3/recover", folder / "recovered")
 
 
 @pytest.fixture
@@ -148,6 +149,21 @@ def outputs_of_inspect(folder):
     (folder / "one-host.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     paths = [FIXTURES / "guard", FIXTURES / "train", "one-host.jsonl"]
     return {"--json": keys_of_all(json_from("inspect", path) for path in paths)}
+
+
+def outputs_of_recover(folder):
+    stored = FIXTURES.parent / "v3/story"
+    run(*words_of("spikeguard-train SMALL --steps 4 --recover"))
+    return {
+        "inspect --json": keys_in(json_from("inspect", stored)),
+        "inspect --samples": set(rows_in(run("spikeguard", "inspect", stored, "--samples"))[0]),
+        "replay --json": keys_in(json_from("replay", stored)),
+        "replay --recover --json": keys_in(json_from("replay", "log.csv", "--recover")),
+        "tune --json": keys_in(json_from("tune", stored)),
+        "spikeguard_status.json": keys_in(
+            json.loads((folder / "new/spikeguard_status.json").read_text())
+        ),
+    }
 
 
 def outputs_of_exclude(folder):

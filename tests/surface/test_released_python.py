@@ -175,6 +175,14 @@ def test_every_option_and_choice_is_taken_and_no_other(taker, tmp_path):
         take(**run, no_such_option=1)
 
 
+def test_a_guard_takes_the_options_of_recover_and_watch():
+    events = []
+    recovery = {"budget": 2.5, "max_attempts": 3, "signal": "reward"}
+    new_guard(recover=True, recovery=recovery, signals={"reward": {"mode": "max"}}).close()
+    assert new_guard(watch=True, on_event=events.append).step(math.nan).applied
+    assert [event.kind for event in events] == ["non_finite"]
+
+
 def test_a_detector_takes_every_option():
     options = {key: value for key, value in OPTIONS["guard"]["loss"].items() if key[:3] != "on_"}
     assert spikeguard.Detector(**options).judge(math.nan).event is None
