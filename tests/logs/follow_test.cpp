@@ -75,11 +75,12 @@ BOOST_FIXTURE_TEST_CASE(a_file_that_was_replaced_is_opened_again, GrowingLog) {
 }
 
 BOOST_FIXTURE_TEST_CASE(new_event_files_are_found, GrowingLog) {
-  for (const char* name : {"events.out.tfevents.1", "events.out.tfevents.2"}) {
-    actions.emplace_back([=, this] { write_file(folder / name, sample("simple.tfevents")); });
+  for (const int time : {100, 200}) {
+    const auto file = folder / ("events.out.tfevents." + std::to_string(time));
+    actions.emplace_back([=] { write_file(file, event_file(1, 4, 2.5, time)); });
   }
   path = folder.path();
-  BOOST_TEST(steps() == "10 20 30 40 !10 20 30 40");
+  BOOST_TEST(steps() == "1 2 3 4 !1 2 3 4");
 }
 
 BOOST_AUTO_TEST_CASE(standard_input_is_read_and_followed) {

@@ -58,10 +58,10 @@ BOOST_AUTO_TEST_CASE(damaged_json_names_the_line) {
 BOOST_AUTO_TEST_CASE(the_files_of_a_tensorboard_run_follow_each_other) {
   const ScratchFolder folder;
   write_file(folder / "train/events.out.tfevents.1.host", sample("simple.tfevents"));
-  write_file(folder / "train/events.out.tfevents.2.host", sample("tensor.tfevents"));
+  write_file(folder / "train/events.out.tfevents.2.host", event_file(10, 12, 4, 2e9, "Loss/train"));
   write_file(folder / "validation/events.out.tfevents.1.host", sample("simple.tfevents"));
   LogReader reader(folder.path(), {});
-  BOOST_TEST(steps_of(reader) == "10 20 30 40 !10 20 30 40");
+  BOOST_TEST(steps_of(reader) == "10 20 30 40 !10 11 12");
 }
 
 BOOST_AUTO_TEST_CASE(tensorboard_runs_are_not_mixed) {
@@ -70,6 +70,26 @@ BOOST_AUTO_TEST_CASE(tensorboard_runs_are_not_mixed) {
   write_file(folder / "b/events.out.tfevents.1.host", sample("tensor.tfevents"));
   BOOST_TEST(says(read_path(folder.path()).error, "\"b - Loss/train\""));
   BOOST_TEST(read_path(folder.path(), {.loss = "b - Loss/train"}).rows == sample_rows);
+}
+
+BOOST_AUTO_TEST_CASE(notes_that_a_copy_left_beside_an_event_file_are_not_read) {
+  const ScratchFolder folder;
+  write_file(folder / "run/events.out.tfevents.1", sample("simple.tfevents"));
+  write_file(folder / "run/events.out.tfevents.1:Zone.Identifier", "[ZoneTransfer]\r\nZoneId=3");
+  write_file(folder / "__MACOSX/run/._events.out.tfevents.1", "\5\26\7 Mac OS X        ");
+  const Outcome outcome = read_path(folder.path());
+  BOOST_TEST(outcome.rows == sample_rows);
+  BOOST_TEST(outcome.columns.loss == "Loss/train");
+  BOOST_TEST(!says(outcome.notes, "Warning"));
+}
+
+BOOST_AUTO_TEST_CASE(a_damaged_event_file_is_named_and_the_next_is_read) {
+  const ScratchFolder folder;
+  write_file(folder / "events.out.tfevents.1", event_file(1, 2, 2.5, 100) + std::string(64, '\0'));
+  write_file(folder / "events.out.tfevents.2", event_file(3, 3, 1.5, 200));
+  const Outcome outcome = read_path(folder.path());
+  BOOST_TEST(outcome.rows == "1,2.5, 2,2.5, 3,1.5,");
+  BOOST_TEST(says(outcome.notes, "the rest of \"events.out.tfevents.1\", damaged"));
 }
 
 BOOST_AUTO_TEST_CASE(a_damaged_event_is_left_out_with_a_warning) {

@@ -174,6 +174,36 @@ BOOST_AUTO_TEST_CASE(one_run_is_not_taken_for_several) {
   is_one(stepped("step $S0 loss 2.5\nstep $S5 loss 7.5 mfu 3\n", 1, 20), "20 and 20");
 }
 
+BOOST_AUTO_TEST_CASE(event_files_that_were_written_side_by_side_are_several_series) {
+  // In the long run, the second file begins after the columns have been chosen.
+  for (const int steps : {30, 2500}) {
+    const ScratchFolder folder;
+    const auto losses_of = [&](const std::string& where) {
+      return losses_in(read_path(folder.path(), {.where = {where}}).rows);
+    };
+    const std::string choices = ":\n  \"writer=tfevents.1.a\"\n  \"writer=tfevents.1.b\"";
+    write_file(folder / "tfevents.1.a", event_file(1, steps, 2.5, 0));
+    write_file(folder / "tfevents.1.b", event_file(1, steps, 7.5, 0));
+    BOOST_TEST(says(read_path(folder.path()).error, choices));
+    BOOST_TEST(losses_of("writer=tfevents.1.b") == "0 and " + std::to_string(steps));
+
+    // Both ranks are resumed, and each takes up one of the two series.
+    write_file(folder / "tfevents.2.a", event_file(steps - 4, steps + 5, 2.5, 1e4));
+    write_file(folder / "tfevents.2.b", event_file(steps - 4, steps + 5, 7.5, 1e4));
+    BOOST_TEST(read_path(folder.path()).error.ends_with(choices));
+    BOOST_TEST(losses_of("writer=tfevents.1.a") == std::to_string(steps + 10) + " and 0");
+    BOOST_TEST(losses_of("writer=tfevents.1.b") == "0 and " + std::to_string(steps + 10));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_second_writer_of_other_values_makes_no_second_series) {
+  const ScratchFolder folder;
+  write_file(folder / "tfevents.1", event_file(1, 30, 0.5, 0, "accuracy"));
+  write_file(folder / "tfevents.2", event_file(1, 30, 2.5, 0));
+  write_file(folder / "tfevents.3", event_file(21, 60, 7.5, 100));
+  BOOST_TEST(losses_in(read_path(folder.path()).rows) == "30 and 40");
+}
+
 BOOST_AUTO_TEST_CASE(what_may_be_several_series_is_pointed_out) {
   const Outcome resumed = read_bytes("run,step,loss\na,1,2.5\nb,2,7.5\n");
   BOOST_TEST(resumed.rows == "1,2.5, 2,7.5,");

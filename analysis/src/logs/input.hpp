@@ -86,6 +86,7 @@ class Input {
  public:
   Input(std::filesystem::path path, const Follow& follow);
 
+  std::string name() const { return path_.filename(); }
   /// What has been read and not yet consumed. Valid until the next `read_more`.
   std::string_view pending() const { return std::string_view(buffer_).substr(consumed_); }
   void consume(std::size_t bytes) { consumed_ += bytes; }

@@ -11,7 +11,6 @@
 #include <rapidjson/error/en.h>
 
 #include "logs/formats.hpp"
-#include "logs/json_text.hpp"
 
 namespace spikeguard::logs {
 namespace {

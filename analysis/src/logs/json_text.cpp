@@ -1,5 +1,3 @@
-#include "logs/json_text.hpp"
-
 #include <algorithm>
 #include <cmath>
 

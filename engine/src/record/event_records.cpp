@@ -268,6 +268,9 @@ EventScalars scalars_of_event(std::string_view event) {
   EventScalars scalars;
   for (ProtoField field; take_field(event, field);) {
     if (field.number == event_proto::step) scalars.step = static_cast<std::int64_t>(field.varint());
+    if (field.number == event_proto::wall_time) {
+      scalars.wall_time = from_bytes<boost::endian::little_float64_t>(field.bytes).value();
+    }
     if (field.number != event_proto::summary) continue;
     for (ProtoField value; take_field(field.bytes, value);) {
       if (value.number == event_proto::summary_value) add_scalar(value.bytes, scalars);

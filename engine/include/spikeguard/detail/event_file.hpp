@@ -24,6 +24,7 @@ struct EventRecord {
 EventRecord first_record(std::string_view bytes);
 
 struct EventScalars {
+  double wall_time = 0;
   std::int64_t step = 0;
   /// Tags point into the event's bytes.
   std::vector<std::pair<std::string_view, double>> values;
