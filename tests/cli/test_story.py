@@ -166,9 +166,40 @@ def test_hard_data_and_hardware_cost_nothing():
     assert commands() == [f"--exclude={os.uname().nodename}"]
 
 
+def test_a_return_cites_no_probe_of_an_earlier_incident():
+    Toy(shifted={146: 4}, blows={150: math.nan}).train(recover=True)
+    with open("run/earlier/abandoned-1.csv", newline="") as file:
+        assert [row["batch"] for row in csv.DictReader(file) if row["probe_loss"]] == ["146"]
+    (back,) = [each for each in story()["incidents"] if each["cause"] == "state"]
+    assert "probe" not in back["text"]
+
+
+def test_data_that_is_far_out_is_not_vouched_for():
+    Toy(shifted={100: 1.5}, broken={200: 25}).train(recover=True)
+    text = story()["incidents"][0]["text"]
+    assert text.startswith("At batch 100")
+    assert "may still come from a broken sample, so look at the data of batch 200." in text
+    assert "scaled" not in text
+
+
+def test_hard_data_that_was_clipped_says_so():
+    Toy(broken={200: 25}).train(recover=True, grad_norm={"on_spike": "clip"})
+    incident = story()["incidents"][0]
+    assert incident["cause"] == "data"
+    assert "At batch 200, it first scaled the gradient down" in incident["text"]
+
+
+def test_one_broken_sample_is_told_of_as_one():
+    Toy(broken={50: 1e6}).train(recover=True)
+    (incident,) = story()["incidents"]
+    assert incident["text"].startswith("Batch 50 held a broken sample.")
+    assert "The guard dropped it and" in incident["text"]
+
+
 def test_the_pasted_command_lists_the_dropped_samples():
     Toy(broken={50: math.nan, 120: 1e6}).train(recover=True)
     assert story()["cost"] == {"steps": 0, "batches": 0, "samples": 2}
+    assert "counts again" not in story()["incidents"][0]["text"]
     paste(*commands())
     with open("dropped_samples.csv", newline="") as file:
         rows = list(csv.DictReader(file))
@@ -189,6 +220,7 @@ def test_a_sample_stands_once_for_all_epochs_and_may_have_no_index():
         ("9", "2"),
         ("", "1"),
     ]
+    assert "counts again each time" in story("x.jsonl")["incidents"][0]["text"]
     assert "--samples" in refusal("inspect", "x.jsonl", "--samples", "--json")
 
 

@@ -25,6 +25,11 @@ BatchRange span_of(const BatchSet& batches) {
   return {ranges.front().first, ranges.back().last};
 }
 
+// The guard drops only what is absurd under older weights too, and a person may know better.
+bool is_far_out(const Event& event) {
+  return event.signal == loss_name && event.expected > 0 && event.value > 100 * event.expected;
+}
+
 class Teller {
  public:
   Teller(const Series& series, const Histories& histories)
@@ -43,7 +48,8 @@ class Teller {
   Episode of_findings(const Lines& lines) const;
   Episode of_samples(const Lines& lines) const;
   Episode of_a_person(const Lines& lines) const;
-  std::string probe_at(std::int64_t batch) const;
+  std::optional<std::size_t> row_of(std::int64_t batch) const;
+  bool was_clipped(std::int64_t batch) const;
 
   const Series& series_;
   const Histories& histories_;
@@ -54,12 +60,18 @@ class Teller {
   BatchSet told_;
 };
 
-std::string Teller::probe_at(std::int64_t batch) const {
+std::optional<std::size_t> Teller::row_of(std::int64_t batch) const {
   const auto row = std::ranges::lower_bound(histories_.kept, batch, {},
                                             [&](std::size_t each) { return series_.steps[each]; });
-  return row != histories_.kept.end() && series_.steps[*row] == batch
-             ? probe_in(series_, {*row}, "an earlier batch")
-             : "";
+  if (row == histories_.kept.end() || series_.steps[*row] != batch) return std::nullopt;
+  return *row;
+}
+
+bool Teller::was_clipped(std::int64_t batch) const {
+  const auto row = row_of(batch);
+  const auto note = row ? run_.notes.find(*row) : run_.notes.end();
+  return note != run_.notes.end() &&
+         std::ranges::count(note->second.events, Action::clip, &Event::action) > 0;
 }
 
 Episode Teller::of_skips(const Lines& lines, const RecoveryLine* finding) const {
@@ -93,47 +105,82 @@ Episode Teller::of_skips(const Lines& lines, const RecoveryLine* finding) const 
 
 Episode Teller::of_findings(const Lines& lines) const {
   BatchSet batches;
+  BatchSet clipped;
+  BatchSet far_out;
   for (const std::size_t line : lines) {
-    batches.insert({recovery_at(line)->batch, recovery_at(line)->batch});
+    const RecoveryLine& each = *recovery_at(line);
+    const BatchRange batch{each.batch, each.batch};
+    batches.insert(batch);
+    if (was_clipped(each.batch)) clipped.insert(batch);
+    if (each.cause == Cause::data && is_far_out(each.event)) far_out.insert(batch);
   }
   const RecoveryLine& first = *recovery_at(lines.front());
+  const auto row = row_of(first.batch);
   const bool is_transient = first.event.transient;
   const std::string why = is_transient ? "the same batch on the same weights gave another result"
                                        : printable(first.note.substr(0, first.note.find(", so ")));
-  return {.batches = span_of(batches),
-          .cause = first.cause,
-          .what = first_and_others(run_, first.event, batches),
-          .evidence = joined({fmt::format("The cause was {}{}{}.", cause_in_words(*first.cause),
-                                          why.empty() ? "" : ": ", why),
-                              is_transient ? "" : probe_at(first.batch)}),
-          .done = is_transient                  ? "The guard trained on the result that repeated."
-                  : first.cause == Cause::state ? "The guard trained on, to see if that would last."
-                                                : "The guard trained on it."};
+  Episode episode{
+      .batches = span_of(batches),
+      .cause = first.cause,
+      .what = first_and_others(run_, first.event, batches),
+      .evidence = joined({fmt::format("The cause was {}{}{}.", cause_in_words(*first.cause),
+                                      why.empty() ? "" : ": ", why),
+                          is_transient || !row ? "" : probe_in(series_, *row, "an earlier batch")}),
+      .done = is_transient                  ? "The guard trained on the result that repeated."
+              : first.cause == Cause::state ? "The guard trained on, to see if that would last."
+                                            : "The guard trained on it."};
+  if (!far_out.empty()) {
+    episode.evidence += fmt::format(
+        " That clears the model, but a loss so far out may still come from a broken sample, so "
+        "look at the data of {}.",
+        name_batches(far_out));
+  }
+  if (!clipped.empty()) {
+    episode.done += fmt::format(" At {}, it first scaled the gradient down to its limit.",
+                                name_batches(clipped));
+  }
+  return episode;
 }
 
 Episode Teller::of_samples(const Lines& lines) const {
   Episode episode{.cause = Cause::samples};
   BatchSet batches;
+  std::uint64_t with_an_index = 0;
   for (const std::size_t line : lines) {
-    batches.insert({recovery_at(line)->batch, recovery_at(line)->batch});
-    episode.cost.samples += recovery_at(line)->samples.size();
+    const RecoveryLine& each = *recovery_at(line);
+    batches.insert({each.batch, each.batch});
+    episode.cost.samples += each.samples.size();
+    with_an_index += std::ranges::count_if(
+        each.samples, [](const DroppedSample& sample) { return sample.index.has_value(); });
   }
   BatchSet indices;
   for (const std::int64_t index : record_.dropped_indices()) indices.insert({index, index});
   const RecoveryLine& first = *recovery_at(lines.front());
   episode.batches = span_of(batches);
-  episode.what = sentence(name_batches(batches) + " held broken samples");
+  const bool is_alone = episode.cost.samples == 1;
+  episode.what = sentence(name_batches(batches) +
+                          (is_alone ? " held a broken sample" : " held broken samples"));
   if (!indices.empty()) {
     const bool is_one = count_batches(indices.ranges()) == 1;
     episode.what +=
         fmt::format(" In the loader's dataset, {} {}.",
                     is_one ? "that is sample" : "those are samples", name_ranges(indices.ranges()));
   }
+  if (is_alone) {
+    episode.evidence =
+        fmt::format("Tried anew, {} showed the trouble again. Its loss was {}.",
+                    name_samples(first, 1), short_number(first.samples.front().loss));
+    episode.done = "The guard dropped it and trained on the rest of the batch.";
+    return episode;
+  }
   episode.evidence = fmt::format(
       "Each showed the trouble again when it was tried anew. The first was {} in batch {}, with a "
       "loss of {}.",
       name_samples(first, 1), first.batch, short_number(first.samples.front().loss));
   episode.done = "The guard dropped them and trained on the rest of each batch.";
+  if (with_an_index > count_batches(indices.ranges())) {
+    episode.done += " A sample counts again each time that it was met.";
+  }
   return episode;
 }
 
@@ -256,7 +303,7 @@ void Teller::tell_of_giving_up() {
 }
 
 std::vector<Episode> Teller::tell() {
-  episodes_ = episodes_of_returns(series_, histories_);
+  episodes_ = episodes_of_returns(series_);
   tell_of_the_record();
   for (Episode& episode : episodes_) {
     const Cost& cost = episode.cost;
@@ -295,18 +342,14 @@ std::string first_and_others(const OwnRun& run, Event first, BatchSet batches) {
   return fmt::format("{} The like happened at {}.", text, name_batches(batches));
 }
 
-std::string probe_in(const Series& series, const std::vector<std::size_t>& rows,
-                     std::string_view data) {
+std::string probe_in(const Series& series, std::size_t row, std::string_view data) {
   const OwnRun& run = *series.own;
-  const auto found = std::find_if(rows.rbegin(), rows.rend(), [&](std::size_t row) {
-    return std::isfinite(run[Aside::older_probe][row]);
-  });
-  if (found == rows.rend()) return {};
+  if (!std::isfinite(run[Aside::older_probe][row])) return {};
   return fmt::format(
       "In the probe at batch {}, {} gave a loss of {} under the present weights and {} under older "
       "ones.",
-      series.steps[*found], data, short_number(run[Aside::probe][*found]),
-      short_number(run[Aside::older_probe][*found]));
+      series.steps[row], data, short_number(run[Aside::probe][row]),
+      short_number(run[Aside::older_probe][row]));
 }
 
 std::vector<Episode> episodes_of_run(const Series& series, const Histories& histories) {

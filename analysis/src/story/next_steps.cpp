@@ -108,8 +108,8 @@ class Adviser {
         peak > 0 ? fmt::format(", where its schedule reaches {:.3g}", peak) : "";
     if (!record_.cap_at(max_batch)) {
       steps_.push_back({fmt::format(
-          "The run needed a learning rate of at most {:.3g} until about batch {}, and bore its "
-          "full rate later. A longer warm-up should spare the next run the detour.",
+          "The run needed a learning rate of at most {:.3g} until about batch {}, and the guard "
+          "removed the cap later. A longer warm-up should spare the next run the detour.",
           *lowest->cap, lowest->event.batch)});
       return;
     }
@@ -119,7 +119,7 @@ class Adviser {
                      "the detour, give it a new folder and this peak rate:",
                      *lowest->cap, schedule,
                      last_cap > *lowest->cap
-                         ? fmt::format(" Only later did it bear a cap of {:.3g}.", last_cap)
+                         ? fmt::format(" The guard later raised the cap to {:.3g}.", last_cap)
                          : ""),
          fmt::format("{}{:.2g}",
                      run_.is_of_the_example ? "--lr " : "lr=", rounded_down(*lowest->cap))});

@@ -25,7 +25,7 @@ LossCourse course_of_loss(const Series& series, const std::vector<std::size_t>& 
 /// The decisions on record, and then the events that only the log has.
 std::vector<Episode> episodes_of_run(const Series& series, const Histories& histories);
 /// Those of them in which the run went back.
-std::vector<Episode> episodes_of_returns(const Series& series, const Histories& histories);
+std::vector<Episode> episodes_of_returns(const Series& series);
 /// `story` has all else by now.
 std::vector<NextStep> next_steps_of_run(const Series& series, const Story& story,
                                         const LossCourse& course);
@@ -35,9 +35,8 @@ std::vector<NextStep> next_steps_of_log(const Series& series, const Story& story
 std::string_view cause_in_words(Cause cause);
 /// "At batch 7, ...", and where else the like happened.
 std::string first_and_others(const OwnRun& run, Event first, BatchSet batches);
-/// A sentence on the last probe among some rows, which ran `data`. Empty if there is none.
-std::string probe_in(const Series& series, const std::vector<std::size_t>& rows,
-                     std::string_view data);
+/// A sentence on a row's probe, which ran `data`. Empty if there was none.
+std::string probe_in(const Series& series, std::size_t row, std::string_view data);
 /// "14 steps and 3 batches of 24 samples", or "14 steps and no samples".
 std::string name_cost(const Cost& cost, const DataOrder& order);
 /// "batch 7", or "batches 3-5, 12".

@@ -50,8 +50,8 @@ std::string later_caps(const OwnRun& run, std::size_t from, std::size_t end) {
                      printable(last->note));
 }
 
-Episode episode_of_attempts(const Series& series, const Histories& histories,
-                            const std::vector<Return>& attempts, std::size_t next_return_line) {
+Episode episode_of_attempts(const Series& series, const std::vector<Return>& attempts,
+                            std::size_t next_return_line) {
   const OwnRun& run = *series.own;
   const Exclusions& record = run.exclusions();
   constexpr std::size_t most_named = 4;
@@ -83,13 +83,12 @@ Episode episode_of_attempts(const Series& series, const Histories& histories,
         "Trouble that lasts may be damage to the weights, and going back is the test for that.";
     return episode;
   }
-  const auto place = std::ranges::find(run.returns, attempts.front().line, &Return::line);
+  // An earlier probe of the stretch answered another question.
+  const auto logged = std::ranges::find(run.returns, attempts.front().line, &Return::line);
   episode.evidence = joined(
       {fmt::format("The cause was {}: {}.", cause_in_words(first->cause.value_or(Cause::state)),
                    first->note.empty() ? "the record does not say why" : printable(first->note)),
-       place == run.returns.end()
-           ? ""
-           : probe_in(series, histories.abandoned[place - run.returns.begin()], "the same data"),
+       logged == run.returns.end() ? "" : probe_in(series, logged->row, "the same data"),
        first->layer.empty() ? ""
                             : fmt::format("The parameter {} moved first.", printable(first->layer)),
        last != first && episode.cause == Cause::recipe
@@ -101,13 +100,13 @@ Episode episode_of_attempts(const Series& series, const Histories& histories,
 }  // namespace
 
 // A return continues an episode if it is a further attempt at the same stretch.
-std::vector<Episode> episodes_of_returns(const Series& series, const Histories& histories) {
+std::vector<Episode> episodes_of_returns(const Series& series) {
   const OwnRun& run = *series.own;
   std::vector<Episode> episodes;
   std::vector<Return> attempts;
   const auto close_before = [&](std::size_t line) {
     if (attempts.empty()) return;
-    episodes.push_back(episode_of_attempts(series, histories, std::exchange(attempts, {}), line));
+    episodes.push_back(episode_of_attempts(series, std::exchange(attempts, {}), line));
   };
   std::int64_t reach = 0;
   for (const Return& back : run.all_returns) {

@@ -256,9 +256,10 @@ std::optional<Verdict> StateReview::review_the_start(std::int64_t step) {
   Event event = setback();
   event.since_batch = first.batch;
   event.expected = not_measured;
-  return go_back({.batch = batch_, .better = first, .early_growth = growth}, event,
-                 fmt::format("{} while the weights grew {:.2g} times in size", stalled, growth),
-                 false);
+  return go_back(
+      {.batch = batch_, .better = first, .early_growth = growth}, event,
+      fmt::format("{} lately, while the weights grew {:.2g} times in size", stalled, growth),
+      false);
 }
 
 void StateReview::inquire_at_once() {
@@ -307,9 +308,10 @@ std::optional<Verdict> StateReview::go_on_inquiring(std::int64_t step, Trials& t
   if (answer == worse || answer == grown) {
     const std::string why =
         answer == worse
-            ? fmt::format("the weights of batch {} do better on the same {} batches, by {:.3g}",
-                          anchor.batch, inquiry.count(), inquiry.mean())
-            : fmt::format("{} while the weights more than doubled since batch {}", stalled,
+            ? fmt::format(
+                  "the weights of batch {} do better on the same {} batches, by {:.3g} on average",
+                  anchor.batch, inquiry.count(), inquiry.mean())
+            : fmt::format("{} lately, while the weights more than doubled since batch {}", stalled,
                           anchor.batch);
     Event event = setback();
     if (answer == worse) {
