@@ -87,8 +87,19 @@ def test_bad_steps_are_suggested_then_caught_and_not_counted():
 
 def test_gross_loss_spikes_are_not_tuned_away():
     write_log("log.csv", curve(3000, {1000: 10, 2000: 20}))
-    assert "step 2000 stands far out" in prose(spikeguard("tune", "log.csv", *FEW).stdout)
+    shown = prose(spikeguard("tune", "log.csv", *FEW).stdout)
+    assert "step 2000 stands far out" in shown
+    assert "beside the events at known faults" in shown
     assert flagged_rows("log.csv") == {1000, 2000}
+
+
+def test_a_lasting_rise_that_is_only_reported_is_a_fault_in_the_loss_alone():
+    steady, rising = curve(600, seed=1), curve(300) + curve(300, level=5)
+    write_log("loss.csv", rising, grad_norm=steady)
+    write_log("norm.csv", steady, grad_norm=rising)
+    assert json_of("tune", "loss.csv")["bad"] != []
+    assert {each["action"] for each in json_of("replay", "norm.csv")["events"]} == {"observe"}
+    assert json_of("tune", "norm.csv")["bad"] == []
 
 
 def test_a_fault_that_cannot_be_caught_is_reported():

@@ -191,9 +191,10 @@ std::string tuning_verdict(const Tuning& tuning) {
 }
 
 std::string replayed_summary(const Tuning& tuning) {
-  std::string text = fmt::format("Replayed with these options, the {} {}.",
+  std::string text = fmt::format("Replayed with these options, the {} {}{}.",
                                  counted(tuning.rows, "step gives", "steps give"),
-                                 counted(tuning.replayed_alarms, "false alarm"));
+                                 counted(tuning.replayed_alarms, "false alarm"),
+                                 tuning.bad.empty() ? "" : ", beside the events at known faults");
   if (tuning.replayed_alarms == 0) return text;
   const std::string count =
       tuning.replayed_actions > 0 ? with_commas(tuning.replayed_actions) : "none";
@@ -204,7 +205,8 @@ std::string replayed_summary(const Tuning& tuning) {
         text, count);
   }
   return fmt::format(
-      "{} The guard would skip, clip or stop at {} of them, and train on any others.", text, count);
+      "{} The guard would skip, clip or stop at {} of the false alarms, and train on any others.",
+      text, count);
 }
 
 Json tuning_json(const Tuning& tuning) {

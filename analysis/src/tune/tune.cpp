@@ -90,8 +90,11 @@ void presume_faults(std::span<const Series> logs, std::span<const Replay> before
                    !hard[log].contains(logged.event.batch);
           })) {
         plain.push_back({log, replayed.steps_of(incident)});
+        // A loss that stays high is lost progress, even if it is only reported.
         const auto is_trained_on = [](const LoggedEvent& logged) {
-          return logged.event.action == Action::observe && logged.event.kind == EventKind::spike;
+          const Event& event = logged.event;
+          return event.action == Action::observe &&
+                 (event.kind == EventKind::spike || event.signal != loss_name);
         };
         if (std::ranges::all_of(events, is_trained_on))
           plain.back().source = BadSteps::Source::ignored;
