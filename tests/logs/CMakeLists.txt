@@ -4,8 +4,7 @@ endif()
 
 find_package(ZLIB REQUIRED)
 spikeguard_test_program(logs_tests *_test.cpp)
-target_link_libraries(logs_tests PRIVATE
-  spikeguard_logs spikeguard_internals spikeguard_test_main ZLIB::ZLIB)
+target_link_libraries(logs_tests PRIVATE spikeguard_logs spikeguard_test_main ZLIB::ZLIB)
 add_test(NAME logs COMMAND logs_tests)
 
 # Only scripts/fuzz-logs builds this, with Clang and the flags that it needs.

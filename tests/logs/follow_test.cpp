@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 
+#include "logs/event_writer.hpp"
 #include "logs/reading.hpp"
 
 namespace spikeguard::logs::test {

@@ -1,5 +1,6 @@
 #include <limits>
 
+#include "logs/event_writer.hpp"
 #include "logs/reading.hpp"
 #include "spikeguard/detail/event_file.hpp"
 

@@ -13,7 +13,6 @@
 #include <boost/test/unit_test.hpp>
 
 #include "analysis/log_reader.hpp"
-#include "record/event_records.hpp"
 #include "spikeguard/errors.hpp"
 #include "support/scratch_folder.hpp"
 
@@ -45,16 +44,6 @@ inline std::vector<std::string> sample_names() {
   }
   BOOST_REQUIRE(!names.empty());
   return {names.begin(), names.end()};
-}
-
-/// An event file with one loss for each of these steps, a second apart from `time` on.
-inline std::string event_file(int first, int last, double loss, double time,
-                              const std::string& tag = "loss") {
-  std::string bytes = opening_records(first, time);
-  for (int step = first; step <= last; ++step) {
-    bytes += row_record({.batch = step, .values = {{tag, loss}}}, ++time);
-  }
-  return bytes;
 }
 
 struct Outcome {

@@ -1,3 +1,4 @@
+#include "logs/event_writer.hpp"
 #include "logs/reading.hpp"
 
 namespace spikeguard::logs::test {
