@@ -19,7 +19,8 @@ using Kind = RecoveryLine::Kind;
 constexpr int most_for_growth = 3;
 constexpr int inquiries_on_new_data = 3;
 constexpr double most_early_growth = 4;
-constexpr std::string_view stalled = "it has made no progress";
+// Stored records are matched against these two, so their words must stay.
+constexpr std::string_view stalled = "it has stalled";
 constexpr std::string_view no_better = "a lower rate has done no better on the same batches";
 
 StateReview::StateReview(Guard& guard, Communicator& communicator, detail::Adapter& adapter,
