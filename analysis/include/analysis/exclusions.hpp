@@ -52,6 +52,8 @@ std::vector<std::string> recurrence_sentences(const Exclusions& exclusions);
 Json recurrence_json(const Exclusions& exclusions);
 /// A row for each rank that was alone at fault in any batch, most first.
 Table rank_table(const Exclusions& exclusions);
+/// The indices of the dropped samples that have one.
+std::vector<BatchRange> dropped_ranges(const Exclusions& exclusions);
 /// A row for each sample that is dropped. The CSV holds nothing but numbers.
 Table sample_table(const Exclusions& exclusions);
 std::string samples_csv(const Exclusions& exclusions);

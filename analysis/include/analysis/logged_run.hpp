@@ -26,7 +26,8 @@ struct AbandonedRows;
 class LoggedRun {
  public:
   /// `read.on_note` must be set, and also gets the warnings about those other files.
-  LoggedRun(const std::string& path, const logs::ReadOptions& read);
+  /// `folder` is its `read_run_folder`, if the caller has that already.
+  LoggedRun(const std::string& path, const logs::ReadOptions& read, const OwnRun* folder = nullptr);
 
   /// Adds a row to the series, and before it those that the run abandoned on its way there.
   /// Returns false at the end of the log.

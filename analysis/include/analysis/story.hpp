@@ -20,6 +20,8 @@ struct Cost {
   /// Batches that are never trained on, and samples that are left out of other batches.
   std::uint64_t batches = 0;
   std::uint64_t samples = 0;
+
+  bool is_nothing() const { return steps + batches + samples == 0; }
 };
 
 /// One trouble, or all troubles of one kind. Each text is whole sentences, or empty.
@@ -68,5 +70,6 @@ Story story_of_log(const Series& series, const Replay& replay, std::string_view 
 bool has_ended_worse(const Series& series);
 
 Json story_json(const Story& story);
+Json next_steps_json(const Story& story);
 
 }  // namespace spikeguard::analysis

@@ -192,10 +192,9 @@ std::string exclusion_summary(const Exclusions& exclusions) {
   if (thinned.empty()) return text;
   text += fmt::format(" Broken samples are dropped from {}.",
                       counted(thinned.size(), "batch", "batches"));
-  BatchSet indices;
-  for (const std::int64_t index : exclusions.dropped_indices()) indices.insert({index, index});
+  const std::vector<BatchRange> indices = dropped_ranges(exclusions);
   if (indices.empty()) return text;
-  return text + fmt::format(" In the dataset they are {}.", name_ranges(indices.ranges()));
+  return text + fmt::format(" In the dataset they are {}.", name_ranges(indices));
 }
 
 std::string inclusion_sentence(const ExtendedRecord& done) {

@@ -41,6 +41,12 @@ std::vector<Dropped> find_dropped(const Exclusions& exclusions) {
 
 }  // namespace
 
+std::vector<BatchRange> dropped_ranges(const Exclusions& exclusions) {
+  BatchSet indices;
+  for (const std::int64_t index : exclusions.dropped_indices()) indices.insert({index, index});
+  return indices.ranges();
+}
+
 Table sample_table(const Exclusions& exclusions) {
   Table table{.columns = {{"index", true},
                           {"times dropped", true},

@@ -34,7 +34,7 @@ Json story_data(const Story& story, bool can_zoom) {
   return {{"opening", story.opening},
           {"episodes", std::move(episodes)},
           {"closing", story.closing},
-          {"next_steps", story_json(story)["next_steps"]}};
+          {"next_steps", next_steps_json(story)}};
 }
 
 Json exclusion_data(const Exclusions& exclusions) {

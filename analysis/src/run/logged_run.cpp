@@ -43,7 +43,7 @@ void take_detectors(const Series& series, GuardOptions own, GuardOptions& option
 
 }  // namespace
 
-LoggedRun::LoggedRun(const std::string& path, const logs::ReadOptions& read)
+LoggedRun::LoggedRun(const std::string& path, const logs::ReadOptions& read, const OwnRun* folder)
     : read_(with_asides(read)), reader_(path, read_) {
   const logs::Columns& columns = reader_.columns();
   series_.name = path == "-" ? "standard input" : path;
@@ -57,7 +57,9 @@ LoggedRun::LoggedRun(const std::string& path, const logs::ReadOptions& read)
   series_.counts_batches = columns.own_log;
   // With another step, the rows no longer match the record.
   if (!columns.own_log || columns.step != "batch") return;
-  series_.own = path == "-" ? OwnRun() : read_run_folder(path, read.on_note);
+  series_.own = folder != nullptr ? *folder
+                : path == "-"     ? OwnRun()
+                                  : read_run_folder(path, read.on_note);
   returns_in_log_ = series_.own->all_returns.size();
 }
 

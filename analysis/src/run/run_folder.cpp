@@ -91,12 +91,12 @@ Series read_recorded_run(const std::filesystem::path& path, const Notify& warn) 
   series.own = read_run_folder(folder, warn);
   if (!is_there(folder / "metrics.csv")) return series;
   try {
-    // The first notes name the columns and repeat the warnings above.
+    // The first notes name the columns.
     bool is_open = false;
     const auto on_note = [&](const std::string& line) {
       if (is_open) warn(line);
     };
-    LoggedRun run((folder / "metrics.csv").string(), {.on_note = on_note});
+    LoggedRun run((folder / "metrics.csv").string(), {.on_note = on_note}, &*series.own);
     is_open = true;
     run.read_all();
     if (run.series().own) return std::move(run).series();

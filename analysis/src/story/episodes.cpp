@@ -153,18 +153,17 @@ Episode Teller::of_samples(const Lines& lines) const {
     with_an_index += std::ranges::count_if(
         each.samples, [](const DroppedSample& sample) { return sample.index.has_value(); });
   }
-  BatchSet indices;
-  for (const std::int64_t index : record_.dropped_indices()) indices.insert({index, index});
+  const std::vector<BatchRange> indices = dropped_ranges(record_);
   const RecoveryLine& first = *recovery_at(lines.front());
   episode.batches = span_of(batches);
   const bool is_alone = episode.cost.samples == 1;
   episode.what = sentence(name_batches(batches) +
                           (is_alone ? " held a broken sample" : " held broken samples"));
   if (!indices.empty()) {
-    const bool is_one = count_batches(indices.ranges()) == 1;
+    const bool is_one = count_batches(indices) == 1;
     episode.what +=
         fmt::format(" In the loader's dataset, {} {}.",
-                    is_one ? "that is sample" : "those are samples", name_ranges(indices.ranges()));
+                    is_one ? "that is sample" : "those are samples", name_ranges(indices));
   }
   if (is_alone) {
     episode.evidence =
@@ -178,7 +177,7 @@ Episode Teller::of_samples(const Lines& lines) const {
       "loss of {}.",
       name_samples(first, 1), first.batch, short_number(first.samples.front().loss));
   episode.done = "The guard dropped them and trained on the rest of each batch.";
-  if (with_an_index > count_batches(indices.ranges())) {
+  if (with_an_index > count_batches(indices)) {
     episode.done += " A sample counts again each time that it was met.";
   }
   return episode;
@@ -307,8 +306,7 @@ std::vector<Episode> Teller::tell() {
   tell_of_the_record();
   for (Episode& episode : episodes_) {
     const Cost& cost = episode.cost;
-    const bool is_free = cost.steps + cost.batches + cost.samples == 0;
-    if (!is_free) {
+    if (!cost.is_nothing()) {
       episode.cost_in_words = fmt::format("That cost {}.", name_cost(cost, run_.record.order));
     } else if (!episode.done.empty()) {
       episode.cost_in_words = "Nothing was lost.";

@@ -73,9 +73,7 @@ std::string closing_of_run(const Series& series, const Story& story) {
   if (story.episodes.empty() && (!run.status || run.status->enabled)) {
     sentences.emplace_back(series.rows() > 0 ? "The guard saw no event." : "It holds no decision.");
   }
-  const auto has_a_cost = [](const Episode& each) {
-    return each.cost.steps + each.cost.batches + each.cost.samples > 0;
-  };
+  const auto has_a_cost = [](const Episode& each) { return !each.cost.is_nothing(); };
   if (std::ranges::count_if(story.episodes, has_a_cost) > 1) {
     sentences.push_back(
         fmt::format("All this together cost {}.", name_cost(story.cost, run.record.order)));
@@ -243,6 +241,14 @@ Story story_of_log(const Series& series, const Replay& replay, std::string_view 
   return story;
 }
 
+Json next_steps_json(const Story& story) {
+  Json next_steps = Json::array();
+  for (const auto& [why, command] : story.next_steps) {
+    next_steps.push_back({{"why", why}, {"command", command.empty() ? Json() : Json(command)}});
+  }
+  return next_steps;
+}
+
 Json story_json(const Story& story) {
   Json incidents = Json::array();
   for (const Episode& episode : story.episodes) {
@@ -252,15 +258,11 @@ Json story_json(const Story& story) {
                          {"cost", cost_json(episode.cost)},
                          {"text", episode.text()}});
   }
-  Json next_steps = Json::array();
-  for (const auto& [why, command] : story.next_steps) {
-    next_steps.push_back({{"why", why}, {"command", command.empty() ? Json() : Json(command)}});
-  }
   return {{"ending", story.ending},
           {"text", joined({story.opening, story.closing})},
           {"incidents", std::move(incidents)},
           {"cost", cost_json(story.cost)},
-          {"next_steps", std::move(next_steps)}};
+          {"next_steps", next_steps_json(story)}};
 }
 
 }  // namespace spikeguard::analysis

@@ -247,12 +247,17 @@ void try_settings(const std::vector<Trial>& trials, const TuneRequest& request, 
   run_in_parallel(jobs.size(), request.threads, run, request.progress);
 }
 
+bool is_only_reported(const LoggedEvent& logged) {
+  return logged.event.action == Action::observe && !logged.is_undecided;
+}
+
 bool costs_a_healthy_step(const std::string& signal, std::span<const Replay> replays,
                           const KnownFaults& faults) {
   for (std::size_t log = 0; log < replays.size(); ++log) {
     for (const LoggedEvent& logged : replays[log].events) {
-      const bool acts = logged.event.action != Action::observe || logged.is_undecided;
-      if (acts && logged.event.signal == signal && faults.is_healthy(log, logged.row)) return true;
+      if (!is_only_reported(logged) && logged.event.signal == signal &&
+          faults.is_healthy(log, logged.row))
+        return true;
     }
   }
   return false;
@@ -293,9 +298,7 @@ void count_replayed_alarms(std::span<const Series> logs, const KnownFaults& faul
     std::erase_if(replayed.events,
                   [&](const LoggedEvent& logged) { return !faults.is_healthy(log, logged.row); });
     tuning.replayed_alarms += replayed.flagged_rows();
-    std::erase_if(replayed.events, [](const LoggedEvent& logged) {
-      return logged.event.action == Action::observe && !logged.is_undecided;
-    });
+    std::erase_if(replayed.events, is_only_reported);
     tuning.replayed_actions += replayed.flagged_rows();
   }
 }

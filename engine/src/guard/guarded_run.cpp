@@ -92,11 +92,10 @@ Verdict GuardedRun::State::judge(GuardedRun& run, const std::function<Verdict()>
     throw;
   } catch (const std::exception& error) {
     GuardInternals::forget_batch(guard);
-    if (dynamic_cast<const Error*>(&error) != nullptr) {
-      status.note_ending(RunStatus::Ending::failed, error.what());
-    }
+    const bool is_the_guards = dynamic_cast<const Error*>(&error) != nullptr;
+    if (is_the_guards) status.note_ending(RunStatus::Ending::failed, error.what());
     // A caller that gets its own error back may go on with the batch.
-    if (dynamic_cast<const Error*>(&error) != nullptr || adapter.failure_text(error)) {
+    if (is_the_guards || adapter.failure_text(error)) {
       undo();
       batch_is_open = false;
     }
